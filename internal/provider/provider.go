@@ -1,0 +1,110 @@
+// Package provider is the interface between uverbs and the drivers' data paths.
+//
+// uverbs validates every request, tracks queue pair states, counts CQ room and
+// holds the locks: one for each send, receive and completion queue. A provider
+// lays out rings, keeps request ids, and frees a slot only when a completion
+// that covers it is polled. Posting and polling run under different locks, so
+// what they share needs atomics. No method may keep the slices passed to it,
+// nor anything that they point to: those may be on the caller's stack.
+package provider
+
+import (
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/ioctl"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+// Open starts a driver on a device. It must call device.GetContext.
+type Open func(device *ioctl.Device) (Context, error)
+
+// Context is a driver's state for one open device. Its methods may be called
+// concurrently. What the driver lacks is an error that matches
+// errors.ErrUnsupported.
+type Context interface {
+	AllocPD() (handle uint32, err error)
+	CreateCQ(request ioctl.CQRequest) (CQ, error)
+	// CreateQP gets the provider's own queues; srq is nil without one.
+	CreateQP(request ioctl.QPRequest, sendCQ, recvCQ CQ, srq SRQ) (QP, error)
+	CreateSRQ(request ioctl.SRQRequest) (SRQ, error)
+	// CreateAH also returns the work.Dest.Route for the path.
+	CreateAH(pd uint32, path abi.AHAttr, ethernet bool) (handle uint32, route [48]byte, err error)
+	// Windows reports whether the driver's queue pairs are Binders.
+	Windows() bool
+	// Close comes after that of every queue, and before the file's.
+	Close() error
+}
+
+// CQ is a completion queue. Its methods run under its lock.
+type CQ interface {
+	Handle() uint32
+	// Capacity is the number of completions that fit.
+	Capacity() int
+	// Poll fills a prefix of into. Retired is the number of requests whose
+	// slots that freed, unsignalled sends included, receives of an SRQ not.
+	Poll(into []work.Completion) (n, retired int, err error)
+	// Arm asks for one event on the channel.
+	Arm(solicitedOnly bool) error
+	// EventRead is called for each event taken from the channel.
+	EventRead()
+	// Resize keeps the unpolled completions, which are known to fit.
+	Resize(entries int) error
+	// Close frees all that it can, even if the kernel refuses.
+	Close() error
+}
+
+// Receiver is a receive queue.
+type Receiver interface {
+	// PostRecv posts a prefix of requests. If that is not all, the error is
+	// work.ErrQueueFull.
+	PostRecv(requests []work.Recv) (int, error)
+}
+
+// Dropped counts the requests that a queue pair held when it was reset or
+// closed: all that were posted and not yet retired by Poll.
+type Dropped struct{ Sends, Recvs int }
+
+// QP is a queue pair.
+type QP interface {
+	Receiver
+	Handle() uint32
+	Number() uint32
+	// Cap is what was granted. The queues hold exactly that many requests.
+	Cap() abi.QPCap
+	// PostSend is like PostRecv, and rings the doorbell once.
+	PostSend(requests []work.Send) (int, error)
+	// Modify runs under the locks of the send and receive queues. The
+	// request's mask always has the state, and its handle is set.
+	Modify(request *abi.ModifyQP) error
+	// Clear follows a Modify to RESET. It empties both queues and removes
+	// their unpolled completions. Like Close, it runs under the locks of both
+	// queues and both CQs.
+	Clear() Dropped
+	// Close destroys the queue pair and clears it, even if the kernel refuses.
+	Close() (Dropped, error)
+}
+
+// Bind is a request to bind a memory window.
+type Bind struct {
+	ID             uint64
+	Flags          work.Flags
+	Range          work.Local
+	OldKey, NewKey uint32
+	Access         uint32
+}
+
+// Binder is a QP that can bind memory windows.
+type Binder interface {
+	// PostBind runs under the send queue's lock.
+	PostBind(request Bind) error
+}
+
+// SRQ is a shared receive queue. It holds exactly the number of requests asked
+// for, since its CQs keep room for all of them. Its methods run under its
+// lock, which Poll and QP.Clear don't hold when they free its slots.
+type SRQ interface {
+	Receiver
+	Handle() uint32
+	// Resize grows the queue to hold depth requests.
+	Resize(depth int) error
+	Close() error
+}

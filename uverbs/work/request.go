@@ -1,0 +1,119 @@
+// Package work holds the values of the RDMA data path: the requests that a
+// program posts to a queue pair and the completions that it polls.
+//
+// Posting reads a request and keeps nothing of it, so the request and its
+// lists may be reused at once. The memory that a [Local] names is different:
+// the device owns it from the post until the request's completion is polled
+// or, for an unsignalled send, a later completion from the same send queue.
+package work
+
+import (
+	"errors"
+	"strconv"
+)
+
+// Errors that a post returns when it has to wait for completions.
+var (
+	// ErrQueueFull means that the send or receive queue has no free slot.
+	ErrQueueFull = errors.New("the work queue is full: poll completions first (only a signalled send frees send slots)")
+	// ErrCQFull means that the completion queue could overrun. Unsignalled
+	// sends count too, because each one completes if its queue pair fails.
+	ErrCQFull = errors.New("the completion queue has no room for another outstanding request: poll completions first, or make it larger")
+)
+
+// ErrInvalid is matched by the error for a request that can never be posted
+// to that queue.
+var ErrInvalid = errors.New("invalid work request")
+
+// Op is what a request does.
+type Op uint8
+
+// The operations. Those from OpBind on appear only in completions.
+const (
+	OpSend           Op = iota // deliver to the peer's next receive
+	OpSendImm                  // OpSend, with Imm
+	OpSendInvalidate           // OpSend, and revoke the peer's window Remote.Key
+	OpWrite                    // write to Remote
+	OpWriteImm                 // OpWrite, and complete a receive of the peer with Imm
+	OpRead                     // read from Remote
+	OpCompareSwap              // if the 8 bytes at Remote equal Compare, store Operand
+	OpFetchAdd                 // add Operand to the 8 bytes at Remote
+	OpInvalidate               // revoke this host's window Remote.Key
+	OpBind                     // a memory window was bound
+	OpRecv                     // a receive
+	OpRecvWriteImm             // a receive that the peer's OpWriteImm used up
+)
+
+var opNames = [...]string{
+	"send", "send with immediate", "send with invalidate", "write", "write with immediate", "read",
+	"compare and swap", "fetch and add", "local invalidate", "bind window", "receive", "receive of write with immediate",
+}
+
+func (o Op) String() string {
+	if int(o) < len(opNames) {
+		return opNames[o]
+	}
+	return "operation " + strconv.Itoa(int(o))
+}
+
+// IsRecv reports whether o completes a receive queue's request.
+func (o Op) IsRecv() bool { return o == OpRecv || o == OpRecvWriteImm }
+
+// Flags modify a [Send].
+type Flags uint8
+
+// The send flags.
+const (
+	// Fence holds the request back until earlier reads and atomics are done.
+	Fence Flags = 1 << iota
+	// Signaled asks for a completion. A failed request always has one.
+	Signaled
+	// Solicited wakes a peer whose CQ is armed for solicited events only.
+	Solicited
+)
+
+// Send is a request for a send queue.
+type Send struct {
+	// ID comes back in the completion. Put an index there, never a pointer.
+	ID    uint64
+	Op    Op
+	Flags Flags
+	// Imm is the immediate data of OpSendImm and OpWriteImm. It travels
+	// big-endian, so a C peer reads it with ntohl.
+	Imm uint32
+	// Local lists the memory that a send or write gathers from, or that a
+	// read scatters to. An atomic needs 8 bytes, for the old value.
+	Local []Local
+	// Inline replaces Local in a small send or write. The post copies it, so
+	// it needs no registration and is free again at once.
+	Inline []byte
+	// Remote is the target of a write or an atomic, or the source of a read.
+	// It may be longer than the data.
+	Remote Remote
+	// Compare and Operand are the arguments of an atomic.
+	Compare, Operand uint64
+	// Dest is where a UD queue pair sends to.
+	Dest *Dest
+}
+
+// Recv is a request for a receive queue.
+type Recv struct {
+	// ID comes back in the completion.
+	ID uint64
+	// Local lists the memory that the message is scattered to. On a UD queue
+	// pair its first [GRHSize] bytes take the routing header.
+	Local []Local
+}
+
+// GRHSize is the number of bytes that precede every message received on a UD
+// queue pair, and that count in the completion's Length.
+const GRHSize = 40
+
+// Dest is a UD queue pair to send to. Get one from an address handle.
+type Dest struct {
+	QPN  uint32
+	QKey uint32
+	// Route is the driver's encoding of the address handle. It is valid until
+	// that is closed.
+	Route [48]byte
+}

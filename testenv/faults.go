@@ -1,0 +1,158 @@
+//go:build linux
+
+package testenv
+
+import (
+	"errors"
+	"fmt"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/vishvananda/netlink"
+)
+
+// Faults are what the wire does to packets. Shares are in percent.
+type Faults struct {
+	LossPercent      float32
+	DuplicatePercent float32
+	ReorderPercent   float32 // the share of packets that overtake the delayed ones; needs Delay
+	Delay            time.Duration
+}
+
+// An Impairment is a set of Faults in force.
+type Impairment struct {
+	t     testing.TB
+	mu    sync.Mutex
+	ports []string // empty once cleared
+	drops uint64   // on ports that have been cleared
+}
+
+// Impair applies faults to the packets that the wire delivers to the given
+// devices, until Clear or the end of the test. With no device given, it applies
+// them in every direction, also towards the namespaces that exist by then.
+// A direction takes one Impairment at a time.
+func Impair(t testing.TB, f Faults, towards ...Device) *Impairment {
+	t.Helper()
+	needWire(t)
+	var ports []string
+	for _, d := range towards {
+		ports = append(ports, wirePort(d.slot()))
+	}
+	if len(towards) == 0 {
+		slots.Lock()
+		for slot, taken := range slots.taken {
+			if taken {
+				ports = append(ports, wirePort(slot))
+			}
+		}
+		slots.Unlock()
+	}
+	imp := &Impairment{t: t}
+	t.Cleanup(imp.Clear)
+	for _, port := range ports {
+		must(t, onWirePort(port, func(link netlink.Link) error {
+			return netlink.QdiscAdd(netlink.NewNetem(rootQdisc(link), netlink.NetemQdiscAttrs{
+				Limit:       1 << 20, // so that delay alone drops nothing
+				Loss:        f.LossPercent,
+				Duplicate:   f.DuplicatePercent,
+				ReorderProb: f.ReorderPercent,
+				Latency:     uint32(f.Delay.Microseconds()),
+			}))
+		}))
+		imp.ports = append(imp.ports, port)
+	}
+	return imp
+}
+
+func rootQdisc(link netlink.Link) netlink.QdiscAttrs {
+	return netlink.QdiscAttrs{LinkIndex: link.Attrs().Index, Handle: netlink.MakeHandle(1, 0), Parent: netlink.HANDLE_ROOT}
+}
+
+func onWirePort(port string, f func(netlink.Link) error) error {
+	return onWire(func() error { return withLink(port, f) })
+}
+
+// Dropped returns how many packets the Impairment has dropped. A test of loss
+// should assert that it is not zero.
+func (imp *Impairment) Dropped() uint64 {
+	imp.t.Helper()
+	imp.mu.Lock()
+	defer imp.mu.Unlock()
+	return imp.dropped()
+}
+
+func (imp *Impairment) dropped() uint64 {
+	total := imp.drops
+	imp.eachPort(func(link netlink.Link) error {
+		qdiscs, err := netlink.QdiscList(link)
+		for _, q := range qdiscs {
+			if stats := q.Attrs().Statistics; stats != nil && stats.Queue != nil {
+				total += uint64(stats.Queue.Drops)
+			}
+		}
+		return err
+	})
+	return total
+}
+
+// Clear ends the faults. It is repeatable, and Dropped keeps its count.
+func (imp *Impairment) Clear() {
+	imp.t.Helper()
+	imp.mu.Lock()
+	defer imp.mu.Unlock()
+	imp.drops = imp.dropped()
+	imp.eachPort(func(link netlink.Link) error {
+		return netlink.QdiscDel(&netlink.Netem{QdiscAttrs: rootQdisc(link)})
+	})
+	imp.ports = nil
+}
+
+func (imp *Impairment) eachPort(f func(netlink.Link) error) {
+	for _, port := range imp.ports {
+		if err := onWirePort(port, f); err != nil {
+			imp.t.Error("testenv:", err)
+		}
+	}
+}
+
+// Unplug pulls d's cable and waits until its port is down; its addresses stay.
+// The function that it returns plugs the cable in again and waits until the port
+// is active, as the end of the test does. That one may run on any goroutine.
+func (d Device) Unplug(t testing.TB) (plug func()) {
+	t.Helper()
+	needWire(t)
+	port := wirePort(d.slot())
+	plug = sync.OnceFunc(func() {
+		if err := errors.Join(onWirePort(port, netlink.LinkSetUp), d.awaitPort(true), awaitForwarding(d.slot())); err != nil {
+			t.Error("testenv:", err)
+		}
+	})
+	t.Cleanup(plug)
+	must(t, onWirePort(port, netlink.LinkSetDown))
+	must(t, d.awaitPort(false))
+	return plug
+}
+
+// SetMTU sets the MTU of d's interface, which starts at 4200. The RDMA MTU
+// follows: 4200 gives 4096, and 1500 gives 1024. Below 1280 Linux would turn
+// IPv6 off, so that is refused.
+func (d Device) SetMTU(t testing.TB, mtu int) {
+	t.Helper()
+	needWire(t)
+	if mtu < 1280 || mtu > wireMTU {
+		must(t, fmt.Errorf("MTU %d is outside 1280 to %d", mtu, wireMTU))
+	}
+	must(t, setMTU(d.Netdev, mtu))
+	undo(t, func() error { return setMTU(d.Netdev, wireMTU) })
+}
+
+// SetWireMTU makes the wire silently drop larger packets to and from d, which
+// does not learn of it: an MTU black hole.
+func (d Device) SetWireMTU(t testing.TB, mtu int) {
+	t.Helper()
+	needWire(t)
+	set := func(mtu int) error { return onWire(func() error { return setMTU(wirePort(d.slot()), mtu) }) }
+	must(t, set(mtu))
+	undo(t, func() error { return set(wireMTU) })
+}

@@ -1,0 +1,356 @@
+//go:build linux
+
+package testenv
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+
+	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netns"
+	"golang.org/x/sys/unix"
+
+	"github.com/goverbs/goverbs/internal/guest"
+)
+
+// The topology. The devices stay in the initial namespace, because rxe works in
+// no other:
+//
+//	rxe0 on h0 ── w0 ┐
+//	rxe1 on h1 ── w1 ┼ br0, in the namespace "wire"
+//	   eth0 ───── w2 ┘ (a Namespace, or a further device)
+//
+// Slot N of the bridge has the addresses 192.0.2.N+1 and 2001:db8::N+1.
+const (
+	bridgeName = "br0"
+	wireMTU    = 4200 // carries RoCE's largest MTU, 4096
+	maxSlots   = 64
+	hostPrefix = "goverbs-"
+)
+
+// env is what this process knows of its environment. Children inherit it.
+var env struct {
+	Devices [2]Device
+	Wired   bool   // the devices are ours, on a wire
+	Guest   bool   // the kernel is a guest's
+	Prefix  string // of every name that we make
+}
+
+// The values of guestVar, besides the index of one of two cabled guests.
+const (
+	wiredGuest = "wired"
+	bareGuest  = "bare"
+)
+
+func publish() error {
+	state, err := json.Marshal(env)
+	if err != nil {
+		return err
+	}
+	return errors.Join(os.Setenv(stateVar, string(state)), os.Unsetenv(deviceVar))
+}
+
+func inherit() error { return json.Unmarshal([]byte(os.Getenv(stateVar)), &env) }
+
+func slotDevice(slot int) Device {
+	n := strconv.Itoa(slot)
+	return Device{
+		Name:   env.Prefix + "rxe" + n,
+		Netdev: env.Prefix + "h" + n,
+		IPv4:   netip.AddrFrom4([4]byte{192, 0, 2, byte(slot + 1)}),
+		IPv6:   netip.AddrFrom16([16]byte{0x20, 0x01, 0x0d, 0xb8, 15: byte(slot + 1)}),
+	}
+}
+
+func (d Device) slot() int { return int(d.IPv4.As4()[3]) - 1 }
+
+func wirePort(slot int) string { return "w" + strconv.Itoa(slot) }
+
+// slots tells which of the bridge's slots are taken.
+var slots = struct {
+	sync.Mutex
+	taken [maxSlots]bool
+}{taken: [maxSlots]bool{true, true}}
+
+func takeSlot() (slot int, release func(), err error) {
+	slots.Lock()
+	defer slots.Unlock()
+	if slot = slices.Index(slots.taken[:], false); slot < 0 {
+		return 0, nil, fmt.Errorf("the wire's %d slots are all taken", maxSlots)
+	}
+	slots.taken[slot] = true
+	return slot, func() {
+		slots.Lock()
+		defer slots.Unlock()
+		slots.taken[slot] = false
+	}, nil
+}
+
+func setUpGuest(kind string) error {
+	env.Guest = true
+	if err := linkUp("lo"); err != nil {
+		return err
+	}
+	var err error
+	switch kind {
+	case wiredGuest:
+		if err = errors.Join(demoteLocalRule(), buildWire()); err == nil {
+			err = localHost.connect()
+		}
+	case bareGuest:
+	default:
+		err = setUpCabled(kind)
+	}
+	if err != nil {
+		return err
+	}
+	return publish()
+}
+
+// setUpCabled puts a device on the network card of one of two joined guests.
+func setUpCabled(index string) error {
+	slot, err := strconv.Atoi(index)
+	if err != nil {
+		return err
+	}
+	for i, slot := range []int{slot, 1 - slot} {
+		env.Devices[i] = slotDevice(slot)
+		env.Devices[i].Name, env.Devices[i].Netdev = "rxe0", "eth0"
+	}
+	d := env.Devices[0]
+	if err := setMTU(d.Netdev, wireMTU); err != nil {
+		return err
+	}
+	if err := d.configure(); err != nil {
+		return err
+	}
+	return d.addRxe()
+}
+
+// setUpHost builds the topology in this machine's own kernel. The lock keeps
+// other runs out until this process ends; each run first removes what a killed
+// one may have left.
+func setUpHost() (tearDown func() error, err error) {
+	if os.Geteuid() != 0 {
+		return nil, fmt.Errorf("%s=rxe needs root, to make devices", deviceVar)
+	}
+	lock, err := guest.Lock("/run/goverbs-testenv.lock")
+	if err != nil {
+		return nil, err
+	}
+	env.Prefix = hostPrefix
+	tearDown = func() error { return errors.Join(sweep(), lock.Close()) }
+	if err = sweep(); err == nil {
+		err = errors.Join(buildWire(), publish())
+	}
+	if err != nil {
+		return nil, errors.Join(fmt.Errorf("make rxe devices on this host (is rdma_rxe loaded?): %w", err), tearDown())
+	}
+	return tearDown, nil
+}
+
+// sweep removes everything on this host whose name has our prefix.
+func sweep() error {
+	var errs []error
+	devices, _ := os.ReadDir(sysfsDevices)
+	for _, d := range devices {
+		if strings.HasPrefix(d.Name(), hostPrefix) {
+			errs = append(errs, netlink.RdmaLinkDel(d.Name()))
+		}
+	}
+	links, err := netlink.LinkList()
+	errs = append(errs, err)
+	for _, link := range links {
+		if strings.HasPrefix(link.Attrs().Name, hostPrefix) {
+			errs = append(errs, netlink.LinkDel(link))
+		}
+	}
+	namespaces, _ := os.ReadDir("/run/netns")
+	for _, ns := range namespaces {
+		if strings.HasPrefix(ns.Name(), hostPrefix) {
+			errs = append(errs, netns.DeleteNamed(ns.Name()))
+		}
+	}
+	return errors.Join(errs...)
+}
+
+func wireNamespace() string { return env.Prefix + "wire" }
+
+func onWire(f func() error) error { return inNamespace(wireNamespace(), f) }
+
+func buildWire() error {
+	if err := createNamespace(wireNamespace()); err != nil {
+		return err
+	}
+	err := onWire(func() error {
+		// The wire itself stays silent, and floods multicast.
+		if err := sysctl("ipv6/conf/default/disable_ipv6", "1"); err != nil {
+			return err
+		}
+		return netlink.LinkAdd(&netlink.Bridge{
+			LinkAttrs:         linkAttrs(bridgeName, net.FlagUp),
+			MulticastSnooping: new(false),
+		})
+	})
+	if err != nil {
+		return fmt.Errorf("make the wire's bridge: %w", err)
+	}
+	env.Wired = true
+	for slot := range env.Devices {
+		env.Devices[slot] = slotDevice(slot)
+		if err := env.Devices[slot].create(); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func linkAttrs(name string, flags net.Flags) netlink.LinkAttrs {
+	attrs := netlink.NewLinkAttrs()
+	attrs.Name, attrs.MTU, attrs.Flags = name, wireMTU, flags
+	return attrs
+}
+
+// plugIn makes the interface name in the current namespace, and joins it to a
+// slot of the bridge.
+func plugIn(name string, slot int) error {
+	wire, err := netns.GetFromName(wireNamespace())
+	if err != nil {
+		return err
+	}
+	defer wire.Close()
+	veth := netlink.NewVeth(linkAttrs(name, 0))
+	veth.PeerName, veth.PeerNamespace = wirePort(slot), netlink.NsFd(wire)
+	// A fixed address keeps neighbour caches true when a slot is used again.
+	veth.HardwareAddr = slotMAC(slot)
+	if err := netlink.LinkAdd(veth); err != nil {
+		return fmt.Errorf("make interface %s: %w", name, err)
+	}
+	return onWire(func() error {
+		return withLink(bridgeName, func(bridge netlink.Link) error {
+			return withLink(veth.PeerName, func(port netlink.Link) error {
+				return errors.Join(netlink.LinkSetMaster(port, bridge), netlink.LinkSetUp(port))
+			})
+		})
+	})
+}
+
+func slotMAC(slot int) net.HardwareAddr { return net.HardwareAddr{2, 0, 0, 0, 0, byte(slot + 1)} }
+
+func (d Device) create() error {
+	if err := plugIn(d.Netdev, d.slot()); err != nil {
+		return err
+	}
+	if err := d.configure(); err != nil {
+		return err
+	}
+	if err := d.routeIPv6(); err != nil {
+		return err
+	}
+	return d.addRxe()
+}
+
+// configure gives d's interface its addresses and brings it up.
+func (d Device) configure() error {
+	// The other devices' addresses are local to this kernel too, so it must
+	// accept its own packets from outside, and answer ARP on one link only.
+	for setting, value := range map[string]string{
+		"ipv4/conf/%s/accept_local":        "1",
+		"ipv4/conf/%s/rp_filter":           "0",
+		"ipv4/conf/%s/arp_ignore":          "1",
+		"ipv4/conf/%s/promote_secondaries": "1",
+		"ipv6/conf/%s/accept_dad":          "0",
+		"ipv6/conf/%s/keep_addr_on_down":   "1",
+	} {
+		if err := sysctl(fmt.Sprintf(setting, d.Netdev), value); err != nil {
+			return err
+		}
+	}
+	return withLink(d.Netdev, func(link netlink.Link) error {
+		return errors.Join(netlink.LinkSetUp(link), netlink.AddrAdd(link, linkAddr(d.IPv4)), netlink.AddrAdd(link, linkAddr(d.IPv6)))
+	})
+}
+
+// Unlike IPv4, IPv6 delivers to a local address by loopback even when the sender
+// names another interface, and rxe drops what comes that way. So in a guest, a
+// rule for each interface is consulted before the table of local addresses.
+const (
+	interfaceRulePriority = 10
+	localRulePriority     = 20
+	firstInterfaceTable   = 100
+)
+
+func ipv6Rule(priority, table int) *netlink.Rule {
+	rule := netlink.NewRule()
+	rule.Family, rule.Priority, rule.Table = unix.AF_INET6, priority, table
+	return rule
+}
+
+func demoteLocalRule() error {
+	if err := netlink.RuleAdd(ipv6Rule(localRulePriority, unix.RT_TABLE_LOCAL)); err != nil {
+		return fmt.Errorf("add an IPv6 rule: %w", err)
+	}
+	return netlink.RuleDel(ipv6Rule(0, unix.RT_TABLE_LOCAL))
+}
+
+func (d Device) routeIPv6() error {
+	if !env.Guest || env.Prefix != "" {
+		return nil // The host's own rules are not ours to change.
+	}
+	table := firstInterfaceTable + d.slot()
+	rule := ipv6Rule(interfaceRulePriority, table)
+	rule.OifName = d.Netdev
+	if err := netlink.RuleAdd(rule); err != nil && !errors.Is(err, unix.EEXIST) {
+		return fmt.Errorf("add an IPv6 rule: %w", err)
+	}
+	return withLink(d.Netdev, func(link netlink.Link) error {
+		subnet := linkAddr(netip.PrefixFrom(d.IPv6, 64).Masked().Addr()).IPNet
+		own := &net.IPNet{IP: d.IPv6.AsSlice(), Mask: net.CIDRMask(128, 128)}
+		return errors.Join(
+			netlink.RouteReplace(&netlink.Route{Table: table, Dst: subnet, LinkIndex: link.Attrs().Index}),
+			netlink.RouteReplace(&netlink.Route{Table: table, Dst: own, Type: unix.RTN_THROW}))
+	})
+}
+
+// addRxe makes d's RDMA device and waits until it can be used.
+func (d Device) addRxe() error {
+	if err := netlink.RdmaLinkAdd(d.Name, "rxe", d.Netdev); err != nil {
+		return fmt.Errorf("add rxe device %s: %w", d.Name, err)
+	}
+	return errors.Join(d.awaitPort(true), d.awaitGID(d.IPv4, true), d.awaitGID(d.IPv6, true))
+}
+
+// linkAddr puts addr in a /24 or a /64.
+func linkAddr(addr netip.Addr) *netlink.Addr {
+	if addr.Is4() {
+		return &netlink.Addr{IPNet: &net.IPNet{IP: addr.AsSlice(), Mask: net.CIDRMask(24, 32)}}
+	}
+	return &netlink.Addr{IPNet: &net.IPNet{IP: addr.AsSlice(), Mask: net.CIDRMask(64, 128)}, Flags: unix.IFA_F_NODAD}
+}
+
+func withLink(name string, f func(netlink.Link) error) error {
+	link, err := netlink.LinkByName(name)
+	if err == nil {
+		err = f(link)
+	}
+	if err != nil {
+		return fmt.Errorf("interface %s: %w", name, err)
+	}
+	return nil
+}
+
+func linkUp(name string) error { return withLink(name, netlink.LinkSetUp) }
+
+func setMTU(name string, mtu int) error {
+	return withLink(name, func(link netlink.Link) error { return netlink.LinkSetMTU(link, mtu) })
+}
+
+func sysctl(name, value string) error { return os.WriteFile("/proc/sys/net/"+name, []byte(value), 0) }

@@ -1,0 +1,85 @@
+package dada
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// directAlign suits O_DIRECT on disks with sectors of 512 or 4096 bytes.
+	directAlign = 4096
+	bounceSize  = 4 << 20
+)
+
+// An output is a .dada file being written.
+type output struct {
+	name     string
+	file     *os.File
+	direct   *os.File // the same file with O_DIRECT, if that was asked for
+	length   int64
+	dataFrom int64
+}
+
+func createOutput(name string, header []byte, direct bool) (*output, error) {
+	f, err := os.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o644)
+	if errors.Is(err, fs.ErrExist) {
+		return nil, fmt.Errorf("%w; move it away or choose another directory, since no file is overwritten", err)
+	} else if err != nil {
+		return nil, err
+	}
+	o := &output{name: name, file: f, dataFrom: int64(len(header))}
+	if err = o.put(f, header); err == nil && direct {
+		if o.direct, err = os.OpenFile(name, os.O_WRONLY|unix.O_DIRECT, 0); errors.Is(err, unix.EINVAL) {
+			err = fmt.Errorf("%w: its file system has no O_DIRECT", err)
+		}
+	}
+	if err != nil {
+		return nil, errors.Join(err, o.close(), os.Remove(name))
+	}
+	return o, nil
+}
+
+func (o *output) data() int64 { return o.length - o.dataFrom }
+
+func (o *output) put(f *os.File, p []byte) error {
+	n, err := f.WriteAt(p, o.length)
+	o.length += int64(n)
+	return err
+}
+
+// write appends p. With O_DIRECT only whole pages of the file can bypass the
+// cache, so the ragged ends of p go through it: nothing is held back here
+// after its block has been released.
+func (o *output) write(p, bounce []byte) error {
+	if o.direct == nil {
+		return o.put(o.file, p)
+	}
+	head := min(len(p), int(-o.length&(directAlign-1)))
+	if err := o.put(o.file, p[:head]); err != nil {
+		return err
+	}
+	for p = p[head:]; len(p) >= directAlign; {
+		pages := p[:len(p)&^(directAlign-1)]
+		if uintptr(unsafe.Pointer(&p[0]))%directAlign != 0 {
+			pages = bounce[:copy(bounce, pages)]
+		}
+		if err := o.put(o.direct, pages); err != nil {
+			return err
+		}
+		p = p[len(pages):]
+	}
+	return o.put(o.file, p)
+}
+
+func (o *output) close() error {
+	err := errors.Join(o.file.Sync(), o.file.Close())
+	if o.direct != nil {
+		err = errors.Join(err, o.direct.Close())
+	}
+	return err
+}

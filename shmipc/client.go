@@ -1,0 +1,191 @@
+//go:build linux
+
+package shmipc
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/goverbs/goverbs/internal/spin"
+)
+
+// client is how a member's callers wait. Each spins on its own nodes, and then
+// sleeps on a channel, while one goroutine sleeps on the futex for all of them.
+type client struct {
+	segment  *Segment
+	batches  sync.Pool
+	spinner  spin.Waiter
+	room     gate
+	backlogs []gate // by server
+
+	mu        sync.Mutex
+	sleepers  []*batch
+	abandoned []flight
+	needed    chan struct{} // there are sleepers or abandoned calls
+}
+
+func (c *client) init(s *Segment) {
+	c.segment = s
+	c.batches.New = func() any { return newBatch(s) }
+	c.spinner.Budget = s.cfg.Spin
+	c.needed = make(chan struct{}, 1)
+	c.room.init()
+	c.backlogs = make([]gate, s.Members)
+	for i := range c.backlogs {
+		c.backlogs[i].init()
+	}
+}
+
+// await returns nil once every call has been answered or has lost its server.
+func (b *batch) await(ctx context.Context) error {
+	s := b.segment
+	next := 0
+	if s.client.spinner.Until(func() bool {
+		for next < len(b.flights) && s.nodes[b.flights[next].node].load().phase() == phaseDone {
+			next++
+		}
+		return next == len(b.flights)
+	}) {
+		return nil
+	}
+
+	nodes := s.slotNodes(b.slot)
+	for i, f := range b.flights {
+		nodes[i].Store(uint32(f.node))
+	}
+	s.slot(b.slot).calls.Store(uint32(len(b.flights)))
+	for _, f := range b.flights[next:] {
+		// The server ends a call by swapping this same word, so either it sees
+		// the flag, or the check in addSleeper sees its answer.
+		s.nodes[f.node].state.Or(uint64(flagAsleep))
+	}
+	step(stepAsleep)
+	if !s.client.addSleeper(b) {
+		return nil
+	}
+	err := b.receive(ctx, b.answered)
+	if err != nil {
+		s.client.removeSleeper(b)
+	}
+	return err
+}
+
+// receive waits for c under all that bounds a call. The default timeout starts
+// only here, so that a prompt call never reads the clock.
+func (b *batch) receive(ctx context.Context, c <-chan struct{}) error {
+	s := b.segment
+	var expired <-chan time.Time
+	if _, bounded := ctx.Deadline(); !bounded && s.cfg.Timeout > 0 {
+		if b.timeout == nil {
+			b.timeout = time.NewTimer(s.cfg.Timeout)
+		} else if !b.timing {
+			b.timeout.Reset(s.cfg.Timeout)
+		}
+		b.timing, expired = true, b.timeout.C
+	}
+	select {
+	case <-c:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	case <-expired:
+		return fmt.Errorf("Config.Timeout of %v passed: %w", s.cfg.Timeout, context.DeadlineExceeded)
+	case <-s.Done():
+		return s.Err()
+	}
+}
+
+func (s *Segment) settled(f *flight) bool {
+	return !s.nodes[f.node].load().open(s.id) || !s.alive(f.server)
+}
+
+func (b *batch) settled() bool {
+	for i := range b.flights {
+		if !b.segment.settled(&b.flights[i]) {
+			return false
+		}
+	}
+	return true
+}
+
+func (c *client) addSleeper(b *batch) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if b.settled() {
+		return false
+	}
+	b.sleeper = len(c.sleepers)
+	c.sleepers = append(c.sleepers, b)
+	signal(c.needed)
+	return true
+}
+
+func (c *client) removeSleeper(b *batch) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	select {
+	case <-b.answered: // review got there first
+	default:
+		c.drop(b)
+	}
+}
+
+func (c *client) drop(b *batch) {
+	last := c.sleepers[len(c.sleepers)-1]
+	c.sleepers[b.sleeper], last.sleeper = last, b.sleeper
+	c.sleepers = c.sleepers[:len(c.sleepers)-1]
+}
+
+// adopt keeps an abandoned call's node and blocks until its server is done.
+func (c *client) adopt(f flight) {
+	c.mu.Lock()
+	c.abandoned = append(c.abandoned, f)
+	c.mu.Unlock()
+	c.review() // the server may have rung already
+	signal(c.needed)
+}
+
+// review wakes the sleepers whose calls have all ended and frees abandoned
+// calls that have. It reports whether it woke any, and whether any wait remains.
+func (c *client) review() (woke, waiting bool) {
+	s := c.segment
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for i := len(c.sleepers) - 1; i >= 0; i-- {
+		if b := c.sleepers[i]; b.settled() {
+			c.drop(b)
+			b.answered <- struct{}{}
+			woke = true
+		}
+	}
+	c.abandoned = slices.DeleteFunc(c.abandoned, func(f flight) bool {
+		if !s.settled(&f) {
+			return false
+		}
+		s.acknowledge(&f)
+		c.room.poke()
+		return true
+	})
+	return woke, len(c.sleepers)+len(c.abandoned) > 0
+}
+
+func (c *client) wakeSleepers() {
+	s := c.segment
+	for {
+		select {
+		case <-s.Done():
+			return
+		case <-c.needed:
+		}
+		for waiting := true; waiting; {
+			s.self.replies.sleep(func() (ready bool) {
+				ready, waiting = c.review()
+				waiting = waiting && s.ended.Err() == nil
+				return ready || !waiting
+			})
+		}
+	}
+}

@@ -1,0 +1,246 @@
+//go:build linux
+
+package shmipc
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"sync/atomic"
+	"unsafe"
+)
+
+// This file is the layout, and the only one that casts the mapping. The header
+// is read once, checked, and kept privately, so nothing that is later written
+// to the segment can move a region.
+
+const (
+	layoutVersion  = 1
+	dimensionCount = 8
+
+	// line is the distance between words that different processes write: a
+	// cache line on some arm64 cores, and a prefetched pair on amd64.
+	line = 128
+
+	headerSize    = 128
+	joinsOffset   = headerSize
+	membersOffset = joinsOffset + line
+
+	nodeSize = 512
+	// inlineSize is the room in a node for a small call's input and output,
+	// or for the text of an error.
+	inlineSize = nodeSize - line
+)
+
+var magic = [8]byte{'G', 'V', 'B', 'I', 'N', 'D', '\r', '\n'}
+
+// header opens the superblock. It never changes.
+type header struct {
+	Magic    [8]byte
+	Version  uint32
+	Checksum uint32 // CRC-32 (IEEE) of the bytes that follow it
+	Geometry [dimensionCount]uint32
+	Offsets  offsets
+	_        [16]byte
+}
+
+// offsets are where the tables and regions start, in bytes.
+type offsets struct {
+	Members, Services       uint64 // both within the superblock
+	Slots, NodeMap, DataMap uint64
+	Nodes, Data, End        uint64
+}
+
+type layout struct {
+	Geometry
+	at                   offsets
+	memberSize, slotSize int
+}
+
+func roundUp(n, powerOfTwo int) int { return (n + powerOfTwo - 1) &^ (powerOfTwo - 1) }
+
+func pendingWords(nodes int) int { return (nodes + 63) / 64 }
+
+func newLayout(g Geometry) layout {
+	l := layout{
+		Geometry:   g,
+		memberSize: int(unsafe.Sizeof(member{})) + roundUp(8*pendingWords(g.Nodes), line),
+		slotSize:   roundUp(int(unsafe.Sizeof(slot{}))+4*g.MaxBatch, line),
+	}
+	end := membersOffset
+	place := func(size, align int) uint64 {
+		start := roundUp(end, align)
+		end = start + size
+		return uint64(start)
+	}
+	l.at.Members = place(g.Members*l.memberSize, line)
+	l.at.Services = place(g.Services*8, line)
+	l.at.Slots = place(g.Slots*l.slotSize, line)
+	l.at.NodeMap = place(bitmapWords(g.Nodes)*8, line)
+	l.at.DataMap = place(bitmapWords(g.Blocks)*8, line)
+	l.at.Nodes = place(g.Nodes*nodeSize, nodeSize)
+	l.at.Data = place(g.Blocks*g.BlockSize, 4096)
+	l.at.End = uint64(end)
+	return l
+}
+
+func (l layout) header() []byte {
+	h := header{Magic: magic, Version: layoutVersion, Offsets: l.at}
+	for i, d := range l.dimensions() {
+		h.Geometry[i] = uint32(*d.value)
+	}
+	raw, _ := binary.Append(nil, binary.LittleEndian, h) // fails only for types of no fixed size
+	binary.LittleEndian.PutUint32(raw[12:], crc32.ChecksumIEEE(raw[16:]))
+	return raw
+}
+
+func parseHeader(raw []byte, fileSize int64) (layout, error) {
+	var h header
+	if _, err := binary.Decode(raw, binary.LittleEndian, &h); err != nil || h.Magic != magic {
+		return layout{}, corruptf("it doesn't start with a Bind header")
+	}
+	if h.Version != layoutVersion {
+		return layout{}, fmt.Errorf("it has layout version %d, and this program knows version %d: %w",
+			h.Version, layoutVersion, errors.ErrUnsupported)
+	}
+	var g Geometry
+	for i, d := range g.dimensions() {
+		*d.value = int(h.Geometry[i])
+	}
+	if err := g.validate(); err != nil {
+		return layout{}, corruptf("%v", err)
+	}
+	l := newLayout(g)
+	if !bytes.Equal(raw[:headerSize], l.header()) {
+		return layout{}, corruptf("the header's checksum or offsets are wrong")
+	}
+	if fileSize < int64(l.at.End) {
+		return layout{}, corruptf("the file has %d of its %d bytes", fileSize, l.at.End)
+	}
+	return l, nil
+}
+
+// A member is one opening of the segment. Its pending list follows it.
+type member struct {
+	entry atomic.Uint64 // a memberEntry
+	pid   atomic.Uint32 // for people only; it may be of another namespace
+	_     [line - 12]byte
+
+	requests bell          // the member's server sleeps here
+	watched  atomic.Uint32 // 1 + the node that the server polls directly, or 0
+	_        [line - 8]byte
+
+	replies bell // the member's callers sleep here
+	_       [line - 4]byte
+}
+
+// A slot is leased by a caller for one call or batch. The list of the batch's
+// nodes follows it, filled in when the caller goes to sleep.
+type slot struct {
+	owner atomic.Uint32 // a memberID, or 0
+	calls atomic.Uint32
+}
+
+// A node carries one call. The client writes request before the state says
+// requested, and the server writes reply before it says done. Readers copy
+// either once, and check the copy.
+type node struct {
+	state   atomic.Uint64 // a nodeState
+	request request
+	reply   reply
+	_       [line - 48]byte
+	inline  [inlineSize]byte
+}
+
+type request struct {
+	deadline   int64 // Unix nanoseconds, or 0; monotonic clocks differ between containers
+	id         uint32
+	slot       uint32
+	inputSize  uint32
+	outputRoom uint32
+	firstBlock uint32
+	blocks     uint32 // 0 if input and output are inline
+}
+
+type reply struct {
+	outcome outcome
+	size    uint32 // of the output, the room needed, or the error's text
+}
+
+// A view gives typed access to a segment's bytes.
+type view struct {
+	layout
+	mem      []byte
+	services []atomic.Uint64 // serviceEntry values
+	nodeMap  bitmap
+	dataMap  bitmap
+	nodes    []node
+}
+
+// cast views mem at offset as n values of T, which holds no pointers.
+func cast[T any](mem []byte, offset, n int) []T {
+	var zero T
+	part := mem[offset : offset+n*int(unsafe.Sizeof(zero))]
+	return unsafe.Slice((*T)(unsafe.Pointer(&part[0])), n)
+}
+
+// newView needs mem to reach the data blocks, and to hold them only for payload.
+func newView(l layout, mem []byte) view {
+	return view{
+		layout:   l,
+		mem:      mem,
+		services: cast[atomic.Uint64](mem, int(l.at.Services), l.Services),
+		nodeMap:  newBitmap(cast[atomic.Uint64](mem, int(l.at.NodeMap), bitmapWords(l.Nodes)), l.Nodes),
+		dataMap:  newBitmap(cast[atomic.Uint64](mem, int(l.at.DataMap), bitmapWords(l.Blocks)), l.Blocks),
+		nodes:    cast[node](mem, int(l.at.Nodes), l.Nodes),
+	}
+}
+
+func (v *view) joins() *atomic.Uint32 { return &cast[atomic.Uint32](v.mem, joinsOffset, 1)[0] }
+
+func (v *view) member(i int) *member {
+	return &cast[member](v.mem, int(v.at.Members)+i*v.memberSize, 1)[0]
+}
+
+// pending is a member's list of pending nodes, one bit for each.
+func (v *view) pending(i int) []atomic.Uint64 {
+	return cast[atomic.Uint64](v.mem, int(v.at.Members)+i*v.memberSize+int(unsafe.Sizeof(member{})), pendingWords(v.Nodes))
+}
+
+func (v *view) slot(i int) *slot { return &cast[slot](v.mem, int(v.at.Slots)+i*v.slotSize, 1)[0] }
+
+func (v *view) slotNodes(i int) []atomic.Uint32 {
+	return cast[atomic.Uint32](v.mem, int(v.at.Slots)+i*v.slotSize+int(unsafe.Sizeof(slot{})), v.MaxBatch)
+}
+
+// blocksFor is the number of data blocks that a call needs; 0 if it fits its node.
+func (v *view) blocksFor(inputSize, outputRoom int) int {
+	size := roundUp(inputSize, v.Align) + outputRoom
+	if size <= inlineSize {
+		return 0
+	}
+	return (size + v.BlockSize - 1) / v.BlockSize
+}
+
+// payload finds a call's input and the room for its output, if r is sound.
+func (v *view) payload(n *node, r *request) (input, output []byte, ok bool) {
+	room := n.inline[:]
+	if r.blocks != 0 {
+		if int(r.firstBlock)+int(r.blocks) > v.Blocks {
+			return nil, nil, false
+		}
+		room = v.mem[int(v.at.Data)+int(r.firstBlock)*v.BlockSize:][:int(r.blocks)*v.BlockSize]
+	}
+	start := roundUp(int(r.inputSize), v.Align)
+	end := start + int(r.outputRoom)
+	if end > len(room) {
+		return nil, nil, false
+	}
+	return room[:r.inputSize:r.inputSize], room[start:end:end], true
+}
+
+func (v *view) contains(addr uintptr) bool {
+	return addr-uintptr(unsafe.Pointer(unsafe.SliceData(v.mem))) < uintptr(len(v.mem))
+}

@@ -1,0 +1,239 @@
+//go:build linux
+
+package shmipc
+
+import (
+	"math/bits"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/goverbs/goverbs/internal/spin"
+)
+
+// server runs a member's handlers. One worker at a time holds the baton and
+// polls. It runs a quick handler itself and keeps the baton, since a hop to
+// another goroutine costs more than the call; before any other it passes the
+// baton on. Should a quick handler block after all, the watchdog takes it away.
+type server struct {
+	segment *Segment
+
+	registryMu sync.Mutex
+	services   atomic.Pointer[services]
+	startOnce  sync.Once
+
+	baton chan struct{}
+	poller
+	// turn is odd while the baton's holder is in a handler. Whoever makes it
+	// even again has the baton.
+	turn atomic.Uint64
+
+	workersMu sync.Mutex
+	workers   []*worker
+	idle      int
+
+	watchdogResting atomic.Bool
+	watchdogNeeded  chan struct{}
+}
+
+// poller is the state that goes with the baton.
+type poller struct {
+	spinner      spin.Waiter
+	pending      []atomic.Uint64
+	word         int    // of pending, the last one taken
+	taken        uint64 // its bits that are still to serve
+	watched      *node
+	watchedIndex int
+	last         *node
+}
+
+const (
+	// A handler is quick once it has returned within quickTime quickRuns times
+	// in a row. From then on one run in sampleEvery is timed.
+	quickTime   = 20 * time.Microsecond
+	quickRuns   = 8
+	sampleEvery = 64
+)
+
+type service struct {
+	handler Handler
+	streak  atomic.Int32 // of quick runs
+}
+
+func (v *server) init(s *Segment) {
+	v.segment = s
+	v.services.Store(&services{})
+	v.baton = make(chan struct{}, 1)
+	v.watchdogNeeded = make(chan struct{}, 1)
+	v.spinner.Budget = s.cfg.Spin
+	v.pending = s.pending(s.id.index())
+}
+
+func (v *server) start() {
+	v.passBaton()
+	v.segment.start(v.watchdog)
+}
+
+// passBaton hands polling to an idle worker or a new one, or failing that to
+// the first whose handler returns.
+func (v *server) passBaton() {
+	v.workersMu.Lock()
+	defer v.workersMu.Unlock()
+	if v.idle--; v.idle < 0 && len(v.workers) < v.segment.cfg.MaxHandlers {
+		v.idle++
+		w := newWorker(v)
+		v.workers = append(v.workers, w)
+		v.segment.start(w.work)
+	}
+	v.baton <- struct{}{}
+}
+
+func (v *server) workerIdle() {
+	v.workersMu.Lock()
+	defer v.workersMu.Unlock()
+	v.idle++
+}
+
+// next waits for a call and puts it in service. It returns nil once the
+// segment has ended.
+func (v *server) next() *node {
+	s := v.segment
+	for s.ended.Err() == nil {
+		if n := v.take(); n != nil {
+			return n
+		}
+		if v.spinner.Until(v.hasWork) {
+			continue
+		}
+		for ready := false; !ready; {
+			s.self.requests.sleep(func() bool { return v.hasWork() || s.ended.Err() != nil })
+			ready = v.hasWork() || s.ended.Err() != nil
+		}
+	}
+	return nil
+}
+
+func (v *server) hasWork() bool {
+	if v.watched != nil && v.watched.load().requestedOf(v.segment.id) {
+		return true
+	}
+	listed := v.taken
+	for w := range v.pending {
+		listed |= v.pending[w].Load()
+	}
+	return listed != 0
+}
+
+// take goes round the pending list and the watched node, so that no caller
+// starves another. The list is only a hint; a node's state is the truth.
+func (v *server) take() *node {
+	s := v.segment
+	for range len(v.pending) + 1 {
+		for v.taken != 0 {
+			i := v.word*64 + bits.TrailingZeros64(v.taken)
+			v.taken &= v.taken - 1
+			if i < len(s.nodes) && v.claim(&s.nodes[i]) {
+				v.noteListed(i)
+				return &s.nodes[i]
+			}
+		}
+		if v.word++; v.word >= len(v.pending) {
+			v.word = -1
+			if v.watched != nil && v.claim(v.watched) {
+				v.last = v.watched
+				return v.watched
+			}
+		} else if v.pending[v.word].Load() != 0 {
+			v.taken = v.pending[v.word].Swap(0)
+			step(stepUnlisted)
+		}
+	}
+	return nil
+}
+
+func (v *server) claim(n *node) bool {
+	for range maxRetries {
+		state := n.load()
+		if !state.requestedOf(v.segment.id) {
+			return false
+		}
+		if n.move(state, state.in(phaseInService)) {
+			step(stepInService)
+			return true
+		}
+	}
+	return false
+}
+
+// noteListed starts to watch a node that comes twice in a row. Its caller can
+// then leave the pending list alone, which saves both sides a cache miss.
+func (v *server) noteListed(i int) {
+	s := v.segment
+	n := &s.nodes[i]
+	if n == v.last && n != v.watched {
+		s.self.watched.Store(uint32(i + 1))
+		if v.watched != nil && v.watched.load().requestedOf(s.id) {
+			s.list(s.id, v.watchedIndex)
+		}
+		v.watched, v.watchedIndex = n, i
+	}
+	v.last = n
+}
+
+const (
+	// watchdogPeriod bounds how long a quick handler that blocks holds up other
+	// calls. While only slow handlers run, cancelPeriod is enough.
+	watchdogPeriod = time.Millisecond
+	cancelPeriod   = 10 * time.Millisecond
+)
+
+// watchdog takes the baton from a blocked handler, and cancels the contexts of
+// abandoned calls. It costs nothing while the server is idle.
+func (v *server) watchdog() {
+	timer := time.NewTimer(watchdogPeriod)
+	defer timer.Stop()
+	for seen := uint64(0); ; {
+		select {
+		case <-v.segment.Done():
+			return
+		case <-v.watchdogNeeded:
+		case <-timer.C:
+		}
+		// Set before looking, as with a bell: a worker starts a call and then
+		// looks at this.
+		turn := v.turn.Load()
+		if turn == seen {
+			if turn%2 == 1 && v.turn.CompareAndSwap(turn, turn+1) {
+				v.passBaton()
+			}
+			v.watchdogResting.Store(true)
+		}
+		busy := v.cancelAbandoned()
+		switch now := v.turn.Load(); {
+		case now != seen:
+			seen = now
+			v.watchdogResting.Store(false)
+			timer.Reset(watchdogPeriod)
+		case busy:
+			timer.Reset(cancelPeriod)
+		}
+	}
+}
+
+func (v *server) rouseWatchdog() {
+	if v.watchdogResting.Load() && v.watchdogResting.Swap(false) {
+		signal(v.watchdogNeeded)
+	}
+}
+
+// cancelAbandoned reports whether any handler is watching its context.
+func (v *server) cancelAbandoned() (busy bool) {
+	v.workersMu.Lock()
+	defer v.workersMu.Unlock()
+	for _, w := range v.workers {
+		if w.ctx.Load().cancelIfAbandoned() {
+			busy = true
+		}
+	}
+	return busy
+}

@@ -1,0 +1,195 @@
+//go:build linux
+
+package shmipc
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"sync/atomic"
+	"time"
+)
+
+// A worker is a goroutine that polls when it has the baton, and runs handlers.
+type worker struct {
+	server *server
+	ctx    atomic.Pointer[callContext]
+
+	// The call in hand.
+	node    *node
+	request request
+	service *service
+	turn    uint64 // the server's, if the worker kept the baton; otherwise 0
+}
+
+func newWorker(v *server) *worker {
+	w := &worker{server: v}
+	w.ctx.Store(&callContext{server: v})
+	return w
+}
+
+var errGoexit = errors.New("the handler ended its goroutine")
+
+func (w *worker) work() {
+	select {
+	case <-w.server.baton:
+		w.poll()
+	case <-w.server.segment.Done():
+	}
+}
+
+// poll starts with the baton, and returns when the segment ends.
+func (w *worker) poll() {
+	v := w.server
+	for {
+		if w.node = v.next(); w.node == nil {
+			return
+		}
+		w.serve()
+		if !w.regainBaton() {
+			return
+		}
+	}
+}
+
+func (w *worker) regainBaton() bool {
+	v := w.server
+	if w.turn != 0 {
+		if v.turn.CompareAndSwap(w.turn, w.turn+1) {
+			return true
+		}
+		if w.service != nil {
+			w.service.streak.Store(0)
+		}
+	}
+	v.workerIdle()
+	select {
+	case <-v.baton:
+		return true
+	case <-v.segment.Done():
+		return false
+	}
+}
+
+func (w *worker) serve() {
+	v := w.server
+	w.request = w.node.request
+	w.service = v.service(w.request.id)
+	in, out, sound := v.segment.payload(w.node, &w.request)
+	if w.service != nil && w.service.streak.Load() < quickRuns {
+		w.turn = 0
+		v.passBaton()
+	} else {
+		w.turn = v.turn.Add(1)
+		v.rouseWatchdog()
+	}
+	switch {
+	case !sound:
+		w.answer(reply{outcome: outcomeBadRequest})
+	case w.service == nil:
+		w.answer(reply{outcome: outcomeUnknownID})
+	case w.turn != 0 && w.turn/2%sampleEvery != 0:
+		w.answer(w.handle(in, out))
+	default:
+		start := time.Now()
+		r := w.handle(in, out)
+		w.service.record(time.Since(start))
+		w.answer(r)
+	}
+}
+
+// record forgives a lone slow sample, which is more likely an interrupt.
+func (s *service) record(took time.Duration) {
+	switch streak := s.streak.Load(); {
+	case took <= quickTime:
+		s.streak.Store(min(streak+1, quickRuns+1))
+	case streak > quickRuns:
+		s.streak.Store(quickRuns)
+	default:
+		s.streak.Store(0)
+	}
+}
+
+func (w *worker) handle(in, out []byte) (r reply) {
+	s := w.server.segment
+	ctx := w.ctx.Load()
+	ctx.begin(w.node, w.request.deadline)
+	returned := false
+	defer func() {
+		if ctx.end() {
+			w.ctx.Store(&callContext{server: w.server})
+		}
+		if returned {
+			return
+		}
+		switch recovered := recover(); {
+		case recovered == nil:
+			w.answer(w.failure(errGoexit))
+			s.start(func() {
+				if w.regainBaton() {
+					w.poll()
+				}
+			})
+		case s.isFault(recovered):
+			panic(recovered)
+		default:
+			r = w.failure(fmt.Errorf("panic: %v", recovered))
+		}
+	}()
+	n, err := w.service.handler(ctx, in, out)
+	switch {
+	case err != nil:
+		r = w.failure(err)
+	case n < 0:
+		r = w.failure(fmt.Errorf("it returned a size of %d", n))
+	case n > len(out):
+		r = reply{outcomeShortOutput, uint32(min(n, math.MaxUint32))}
+	default:
+		r = reply{outcomeOK, uint32(n)}
+	}
+	returned = true
+	return r
+}
+
+func (w *worker) failure(err error) reply {
+	return reply{outcomeOf(err), uint32(copy(w.node.inline[:], err.Error()))}
+}
+
+// answer hands the node back. From then on it may belong to anyone.
+func (w *worker) answer(r reply) {
+	s, n := w.server.segment, w.node
+	step(stepHandled)
+	n.reply = r
+	for range maxRetries {
+		state := n.load()
+		if state.phase() != phaseInService || state.server() != s.id {
+			return
+		}
+		if !n.move(state, state.in(phaseDone)) {
+			continue
+		}
+		step(stepDone)
+		client := state.client()
+		if state&flagMask != 0 && s.alive(client) && (state&flagAbandoned != 0 || s.batchEnded(int(w.request.slot), client)) {
+			s.member(client.index()).replies.ring()
+		}
+		return
+	}
+}
+
+// batchEnded spares a sleeping client all wake-ups but the last. Each server
+// marks its own node done before it looks at the others, so one sees them all.
+func (v *view) batchEnded(slot int, client memberID) bool {
+	if slot >= v.Slots {
+		return true
+	}
+	nodes := v.slotNodes(slot)
+	for i := range min(int(v.slot(slot).calls.Load()), len(nodes)) {
+		if n := int(nodes[i].Load()); n < len(v.nodes) {
+			if state := v.nodes[n].load(); state.open(client) && v.alive(state.server()) {
+				return false
+			}
+		}
+	}
+	return true
+}

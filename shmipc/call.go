@@ -233,7 +233,7 @@ func (b *batch) collect(f *flight, c *Call) result {
 		} else if c.InPlace.Read != nil {
 			c.InPlace.Read(output[:size:size])
 		}
-		c.N, return result{err: size, nil}
+		return result{ok: true, size: size}
 	case r.outcome >= outcomeFailed && r.outcome <= outcomeNested && size <= inlineSize:
 		return result{err: &HandlerError{Message: string(n.inline[:size]), cause: r.outcome.cause()}}
 	case r.outcome == outcomeShortOutput:

@@ -225,7 +225,7 @@ func collect(ctx context.Context, image, root, release, dir string) error {
 			}
 		}
 	}
-	if err := unpackFile(ctx, image, filepath.Join(dir, imageFile)); err != nil {
+	if err := unpackImage(ctx, image, dir); err != nil {
 		return err
 	}
 	if err := unpackFile(ctx, filepath.Join(root, "lib/modules", release, "modules.dep"), filepath.Join(dir, "modules.dep")); err != nil {
@@ -277,5 +277,5 @@ func lookPath(name string) (string, error) {
 			return path, nil
 		}
 	}
-	return "", fmt.Errorf("%s is not installed (on Debian: apt-get install %s busybox-static kmod xz-utils)", name, platform.debianPackage)
+	return "", fmt.Errorf("%s is not installed (on Debian: apt-get install %s busybox-static kmod xz-utils zstd)", name, platform.debianPackage)
 }

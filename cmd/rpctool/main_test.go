@@ -1,0 +1,89 @@
+package main
+
+import (
+	"encoding/json"
+	"strings"
+	"testing"
+
+	"github.com/spf13/cobra"
+
+	"github.com/goverbs/goverbs/testenv"
+)
+
+func TestMain(m *testing.M) { testenv.Main(m) }
+
+// tool describes a run of the static rpctool binary, for testenv.Start or
+// testenv.Run.
+func tool(t testing.TB, args ...string) testenv.Command {
+	t.Helper()
+	return testenv.Command{Path: testenv.Build(t, "."), Args: args}
+}
+
+// runTool runs rpctool, which must succeed.
+func runTool(t testing.TB, args ...string) testenv.Result {
+	t.Helper()
+	return testenv.Run(t, tool(t, args...))
+}
+
+// startServer starts rpctool and waits for its "listening on" line, whose
+// address it returns.
+func startServer(t testing.TB, args ...string) (server *testenv.Process, address string) {
+	t.Helper()
+	server = testenv.Start(t, tool(t, args...))
+	return server, server.WaitFor("listening on ")
+}
+
+// wantFailure runs rpctool, which must end with status and print text to
+// standard error.
+func wantFailure(t testing.TB, status int, text string, args ...string) {
+	t.Helper()
+	if r := testenv.Start(t, tool(t, args...)).Wait(); r.Status != status || !strings.Contains(r.Stderr, text) {
+		t.Errorf("rpctool %q ended with status %d; want %d and %q", args, r.Status, status, text)
+	}
+}
+
+// decode parses the output of --json.
+func decode[T any](t testing.TB, output string) T {
+	t.Helper()
+	var result T
+	if err := json.Unmarshal([]byte(output), &result); err != nil {
+		t.Fatalf("%v in:\n%s", err, output)
+	}
+	return result
+}
+
+func TestWrongUsageExitsWith2(t *testing.T) {
+	wantFailure(t, 2, "a command is missing")
+	wantFailure(t, 2, "did you mean version?", "versoin")
+	wantFailure(t, 2, "Run 'rpctool version --help'", "version", "surplus")
+	wantFailure(t, 2, `unknown flag: --\x1b`, "version", "--\x1b")
+}
+
+func TestVersion(t *testing.T) {
+	v := decode[map[string]string](t, runTool(t, "version", "--json").Stdout)
+	if v["version"] == "" || !strings.HasPrefix(v["platform"], "linux/") {
+		t.Errorf("got %v", v)
+	}
+}
+
+func TestCompletion(t *testing.T) {
+	if script := runTool(t, "completion", "bash").Stdout; !strings.Contains(script, "__start_rpctool") {
+		t.Errorf("the script is:\n%s", script)
+	}
+	if offers := runTool(t, "__complete", "vers").Stdout; !strings.HasPrefix(offers, "version\t") {
+		t.Errorf("the offers are:\n%s", offers)
+	}
+}
+
+func TestEveryCommandHasHelp(t *testing.T) {
+	var check func(cmd *cobra.Command)
+	check = func(cmd *cobra.Command) {
+		if cmd.Short == "" || !cmd.HasSubCommands() && !strings.Contains(cmd.Example, cmd.CommandPath()) {
+			t.Errorf("%s lacks a summary or an example", cmd.CommandPath())
+		}
+		for _, sub := range cmd.Commands() {
+			check(sub)
+		}
+	}
+	check(root)
+}

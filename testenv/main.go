@@ -3,6 +3,7 @@
 package testenv
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"flag"
@@ -47,7 +48,9 @@ func Main(m *testing.M) {
 
 // Exec runs a program where Main would run tests, and exits with its status.
 // Like Main, it starts this binary again in the guest, so call it early in main.
-// The program may write to the listed folders of the host.
+// The program may write to the listed folders of the host. It finds the [Devices]
+// in GOVERBS_DEVICE_A and GOVERBS_DEVICE_B, and their addresses in GOVERBS_ADDR_A
+// and GOVERBS_ADDR_B.
 func Exec(args []string, writable ...string) {
 	cfg := guest.Config{Writable: writable}
 	if term.IsTerminal(int(os.Stdin.Fd())) {
@@ -56,6 +59,10 @@ func Exec(args []string, writable ...string) {
 	exit(enter(cfg, 0, func() int {
 		cmd := exec.CommandContext(context.Background(), args[0], args[1:]...)
 		cmd.Stdin, cmd.Stdout, cmd.Stderr = os.Stdin, os.Stdout, os.Stderr
+		a, b := Devices()
+		cmd.Env = append(os.Environ(),
+			"GOVERBS_DEVICE_A="+a.Name, "GOVERBS_ADDR_A="+cmp.Or(a.IPv4, a.IPv6).String(),
+			"GOVERBS_DEVICE_B="+b.Name, "GOVERBS_ADDR_B="+cmp.Or(b.IPv4, b.IPv6).String())
 		if err := cmd.Run(); cmd.ProcessState == nil {
 			fmt.Fprintln(os.Stderr, "testenv:", err)
 			return 127
@@ -69,7 +76,6 @@ func exit(status int, err error) {
 		fmt.Fprintln(os.Stderr, "testenv:", err)
 		status = max(status, 1)
 	}
-	// A panic on os.Exit(0) is armed only during m.Run.
 	os.Exit(status)
 }
 

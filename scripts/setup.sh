@@ -1,0 +1,68 @@
+#!/bin/bash
+# setup.sh demo|test [KERNEL...]: gets this machine ready for that make target.
+# On Debian 12 it installs the missing packages; elsewhere it names them.
+set -euo pipefail
+
+case $(uname -m) in
+aarch64) qemu=qemu-system-arm:qemu-system-aarch64 ;;
+*) qemu=qemu-system-x86:qemu-system-x86_64 ;;
+esac
+
+# Each entry is a Debian package and, after the colon, a program or file of it.
+needs=()
+[[ -n ${GOVERBS_DEVICE:-} ]] ||
+	needs+=("$qemu" busybox-static:busybox kmod:modprobe xz-utils:xz zstd:zstd)
+[[ $1 == demo ]] ||
+	needs+=(gcc:gcc libc6-dev:/usr/include/stdio.h git:git iproute2:rdma qemu-user:qemu-aarch64
+		libibverbs-dev:/usr/include/infiniband/verbs.h librdmacm-dev:/usr/include/rdma/rdma_cma.h
+		ibverbs-providers:/etc/libibverbs.d/rxe.driver ibverbs-utils:ibv_rc_pingpong
+		rdmacm-utils:rping perftest:ib_write_bw)
+
+on_debian12() { grep -qs '^12\.' /etc/debian_version; }
+
+has() {
+	if on_debian12; then
+		[[ $(dpkg-query -W -f '${db:Status-Status}' "${1%:*}" 2>/dev/null) == installed ]]
+	else
+		[[ -e ${1#*:} ]] || PATH=$PATH:/usr/sbin:/sbin command -v "${1#*:}" >/dev/null
+	fi
+}
+
+as_root() {
+	if ((EUID == 0)); then "$@"; else sudo "$@"; fi
+}
+
+missing=()
+for need in "${needs[@]}"; do
+	has "$need" || missing+=("$need")
+done
+
+if ! on_debian12; then
+	for need in "${missing[@]}"; do
+		echo "setup: ${need#*:} is missing (Debian has it in ${need%:*})" >&2
+	done
+	exit $((${#missing[@]} > 0))
+fi
+
+if ((${#missing[@]} > 0)); then
+	echo "setup: installing ${missing[*]%:*}"
+	as_root apt-get update -qq
+	as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]%:*}"
+fi
+
+[[ -z ${GOVERBS_DEVICE:-} ]] || exit 0
+fetch_kernels() {
+	local kernel pids=() status=0
+	for kernel in "${@:-}"; do
+		go run ./cmd/testenv -kernel "$kernel" -fetch &
+		pids+=($!)
+	done
+	for pid in "${pids[@]}"; do wait "$pid" || status=1; done
+	return $status
+}
+# Package lists that are absent or old name no kernel that can be downloaded.
+fetch_kernels "${@:2}" || {
+	echo "setup: updating the package lists to try again"
+	as_root apt-get update -qq
+	fetch_kernels "${@:2}"
+}

@@ -1,0 +1,18 @@
+package rpc
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+)
+
+type rdmaNetwork struct{}
+
+var errNoRDMA = fmt.Errorf("rdma:// needs Linux: %w", errors.ErrUnsupported)
+
+func (rdmaNetwork) newDialer(string, netip.Addr, RDMAConfig) (dialer, error) { return nil, errNoRDMA }
+
+func (rdmaNetwork) listen(context.Context, string, int, RDMAConfig) (linkListener, error) {
+	return nil, errNoRDMA
+}

@@ -62,8 +62,13 @@ func (w *Writer) endAbandoned(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	headerAlone := countsHeaders(headers) && headers.Writer.Written == data.Writer.Transfers+1
-	if !w.data.InTransfer() && !headerAlone {
+	// A header without data has begun an observation; open blocks without a
+	// header have not.
+	abandoned := w.data.InTransfer()
+	if pending := headers.Writer.Written - data.Writer.Transfers; countsHeaders(headers) && pending <= 1 {
+		abandoned = pending == 1
+	}
+	if !abandoned {
 		return nil
 	}
 	slog.Warn("ending the observation that the ring's last writer left open", "key", w.ring.Key())

@@ -14,6 +14,10 @@ const (
 	// directAlign suits O_DIRECT on disks with sectors of 512 or 4096 bytes.
 	directAlign = 4096
 	bounceSize  = 4 << 20
+
+	// Cached data is sent on to the disk in steps of this size, so that the
+	// sync at the end of a file doesn't hold up the ring.
+	writebackStep = 16 << 20
 )
 
 // An output is a .dada file being written.
@@ -23,6 +27,7 @@ type output struct {
 	direct   *os.File // the same file with O_DIRECT, if that was asked for
 	length   int64
 	dataFrom int64
+	sent     int64 // write-back has begun up to here
 }
 
 func createOutput(name string, header []byte, direct bool) (*output, error) {
@@ -57,6 +62,11 @@ func (o *output) put(f *os.File, p []byte) error {
 // after its block has been released.
 func (o *output) write(p, bounce []byte) error {
 	if o.direct == nil {
+		if o.length-o.sent >= writebackStep {
+			// Only a hint: the sync in close reports any failure.
+			_ = unix.SyncFileRange(int(o.file.Fd()), o.sent, o.length-o.sent, unix.SYNC_FILE_RANGE_WRITE)
+			o.sent = o.length
+		}
 		return o.put(o.file, p)
 	}
 	head := min(len(p), int(-o.length&(directAlign-1)))

@@ -9,16 +9,17 @@ package work
 
 import (
 	"errors"
+	"fmt"
 	"strconv"
 )
 
 // Errors that a post returns when it has to wait for completions.
 var (
-	// ErrQueueFull means that the send or receive queue has no free slot.
-	ErrQueueFull = errors.New("the work queue is full: poll completions first (only a signalled send frees send slots)")
-	// ErrCQFull means that the completion queue could overrun. Unsignalled
-	// sends count too, because each one completes if its queue pair fails.
-	ErrCQFull = errors.New("the completion queue has no room for another outstanding request: poll completions first, or make it larger")
+	// ErrQueueFull means that there is no room for another request.
+	ErrQueueFull = errors.New("queue full: poll completions first (only a signalled send frees send slots)")
+	// ErrCQFull is the ErrQueueFull of a completion queue that could overrun.
+	// Unsignalled sends count, because each completes if its queue pair fails.
+	ErrCQFull = fmt.Errorf("the CQ needs an entry for each outstanding request: %w", ErrQueueFull)
 )
 
 // ErrInvalid is matched by the error for a request that can never be posted

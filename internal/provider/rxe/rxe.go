@@ -1,0 +1,41 @@
+// Package rxe is the provider for Soft-RoCE. The kernel allocates the rings,
+// which are mapped here, and the doorbell is a system call.
+package rxe
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/ioctl"
+	"github.com/goverbs/goverbs/internal/provider"
+)
+
+type driver struct {
+	device *ioctl.Device
+	queues queueTable
+}
+
+// Open is a provider.Open.
+func Open(device *ioctl.Device) (provider.Context, error) {
+	if err := device.GetContext(ioctl.Private{}); err != nil {
+		return nil, err
+	}
+	return &driver{device: device}, nil
+}
+
+var errQPType = fmt.Errorf("rxe has only RC, UC and UD queue pairs: %w", errors.ErrUnsupported)
+
+func (d *driver) AllocPD() (uint32, error) { return d.device.AllocPD(ioctl.Private{}) }
+
+func (d *driver) CreateAH(pd uint32, path abi.AHAttr, _ bool) (handle uint32, route [48]byte, err error) {
+	var reply abi.RXECreateAHResp
+	handle, err = d.device.CreateAH(pd, path, ioctl.Private{Out: abi.Bytes(&reply)})
+	binary.NativeEndian.PutUint32(route[:], reply.AHNum)
+	return handle, route, err
+}
+
+func (*driver) Windows() bool { return true }
+
+func (*driver) Close() error { return nil }

@@ -1,0 +1,107 @@
+package rxe
+
+import (
+	"encoding/binary"
+	"fmt"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/provider"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+var opcodes = [...]uint32{
+	work.OpSend:           abi.WRSend,
+	work.OpSendImm:        abi.WRSendWithImm,
+	work.OpSendInvalidate: abi.WRSendWithInv,
+	work.OpWrite:          abi.WRRDMAWrite,
+	work.OpWriteImm:       abi.WRRDMAWriteWithImm,
+	work.OpRead:           abi.WRRDMARead,
+	work.OpCompareSwap:    abi.WRAtomicCmpAndSwp,
+	work.OpFetchAdd:       abi.WRAtomicFetchAndAdd,
+	work.OpInvalidate:     abi.WRLocalInv,
+	work.OpBind:           abi.WRBindMW,
+}
+
+func (qp *queuePair) PostSend(requests []work.Send) (int, error) {
+	n := min(len(requests), qp.sends.room())
+	if n > 0 {
+		index, sequence := qp.sendRing.producer(), qp.sends.head.Load()
+		for i := range requests[:n] {
+			request := &requests[i]
+			wqe, body := qp.startSend(index, sequence+uint32(i), entry{request.ID, request.Op}, request.Flags)
+			putArguments(wqe, request)
+			if length := uint32(len(request.Inline)); length > 0 {
+				copy(body, request.Inline)
+				wqe.WR.SendFlags |= abi.SendInline
+				wqe.DMA = abi.RXEDMA{Length: length, Resid: length, NumSGE: 1}
+			} else {
+				putList(&wqe.DMA, body, request.Local)
+			}
+			index = qp.sendRing.next(index)
+		}
+		if err := qp.publish(index, sequence+uint32(n)); err != nil {
+			return n, err
+		}
+	}
+	if n < len(requests) {
+		return n, work.ErrQueueFull
+	}
+	return n, nil
+}
+
+func (qp *queuePair) PostBind(request provider.Bind) error {
+	if qp.sends.room() == 0 {
+		return work.ErrQueueFull
+	}
+	index, sequence := qp.sendRing.producer(), qp.sends.head.Load()
+	wqe, _ := qp.startSend(index, sequence, entry{request.ID, work.OpBind}, request.Flags)
+	*abi.At[abi.RXEBind](wqe.WR.WR[:], 0) = abi.RXEBind{
+		Addr: request.Range.Addr, Length: uint64(request.Range.Length), MRLKey: request.Range.Key,
+		MWRKey: request.OldKey, RKey: request.NewKey, Access: request.Access,
+	}
+	return qp.publish(qp.sendRing.next(index), sequence+1)
+}
+
+// startSend clears a slot, in which the kernel keeps state, and begins a request.
+func (qp *queuePair) startSend(index, sequence uint32, e entry, flags work.Flags) (wqe *abi.RXESendWQE, body []byte) {
+	slot := qp.sendRing.slot(index)
+	wqe = abi.At[abi.RXESendWQE](slot, 0)
+	*wqe = abi.RXESendWQE{}
+	wqe.WR.WRID = uint64(qp.sends.note(sequence, e))
+	wqe.WR.Opcode = opcodes[e.op]
+	wqe.WR.SendFlags = uint32(flags) // the kernel's bits are ours
+	return wqe, slot[sendHeaderSize:]
+}
+
+func putArguments(wqe *abi.RXESendWQE, request *work.Send) {
+	arguments, remote := wqe.WR.WR[:], request.Remote
+	binary.BigEndian.PutUint32(wqe.WR.Ex[:], request.Imm)
+	wqe.IOVA = remote.Addr
+	switch request.Op {
+	case work.OpWrite, work.OpWriteImm, work.OpRead:
+		*abi.At[abi.RXERDMA](arguments, 0) = abi.RXERDMA{RemoteAddr: remote.Addr, RKey: remote.Key}
+	case work.OpCompareSwap:
+		*abi.At[abi.RXEAtomic](arguments, 0) = abi.RXEAtomic{
+			RemoteAddr: remote.Addr, RKey: remote.Key, CompareAdd: request.Compare, Swap: request.Operand,
+		}
+	case work.OpFetchAdd:
+		*abi.At[abi.RXEAtomic](arguments, 0) = abi.RXEAtomic{RemoteAddr: remote.Addr, RKey: remote.Key, CompareAdd: request.Operand}
+	case work.OpSendInvalidate, work.OpInvalidate:
+		binary.NativeEndian.PutUint32(wqe.WR.Ex[:], remote.Key)
+	default:
+		if dest := request.Dest; dest != nil {
+			ud := abi.At[abi.RXEUD](arguments, 0)
+			ud.RemoteQPN, ud.RemoteQKey, ud.AHNum = dest.QPN, dest.QKey, binary.NativeEndian.Uint32(dest.Route[:])
+		}
+	}
+}
+
+// publish hands the slots before index to the kernel.
+func (qp *queuePair) publish(index, sequence uint32) error {
+	qp.sends.head.Store(sequence)
+	qp.sendRing.produced(index)
+	if err := qp.driver.device.Ioctl(qp.doorbell); err != nil {
+		return fmt.Errorf("the requests are queued, but the doorbell failed: %w", err)
+	}
+	return nil
+}

@@ -1,0 +1,47 @@
+package uverbs
+
+import (
+	"fmt"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+// AH is an address handle: a path, resolved for the datagrams of a PD's UD
+// queue pairs.
+type AH struct {
+	life  lifetime
+	route [48]byte
+}
+
+// CreateAH resolves a path. Get one from [Context.PathTo] or [Context.ReplyPath].
+func (pd *PD) CreateAH(path Path) (*AH, error) {
+	c, ah := pd.context, &AH{}
+	err := use(func() error {
+		if err := path.check(c); err != nil {
+			return err
+		}
+		handle, route, err := c.driver.CreateAH(pd.handle, path.ahAttr(), c.ports[path.Port-1].Ethernet)
+		if path.isRoutingFailure(err) {
+			return fmt.Errorf("%s: %w", noRoute(path.source(c), path.GID), err)
+		} else if err != nil {
+			return err
+		}
+		ah.route = route
+		ah.life.rank, ah.life.release = rankOther, c.destroyer("an address handle", abi.ObjectAH, handle)
+		ah.life.dependOn(&pd.life)
+		return nil
+	}, &pd.life)
+	if err != nil {
+		return nil, c.failure("create an address handle", err)
+	}
+	return ah, nil
+}
+
+// Dest names a queue pair at the end of the path. Keep it for many sends.
+func (ah *AH) Dest(qpn, qkey uint32) *work.Dest {
+	return &work.Dest{QPN: qpn, QKey: qkey, Route: ah.route}
+}
+
+// Close frees the handle. Sends to it must have completed.
+func (ah *AH) Close() error { return ah.life.close() }

@@ -1,0 +1,66 @@
+package uverbs
+
+import (
+	"errors"
+	"fmt"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/goverbs/goverbs/internal/nldev"
+)
+
+var (
+	// ErrNoRDMA means that the kernel has no RDMA subsystem, or hasn't loaded it.
+	ErrNoRDMA = nldev.ErrNoRDMA
+	// ErrNoDevice means that no device, port or GID fits what was asked for.
+	ErrNoDevice = errors.New("no usable RDMA device")
+	// ErrDeviceRemoved is what every object of a Context returns once its
+	// device is gone. Its memory stays mapped until it is closed.
+	ErrDeviceRemoved = errors.New("the RDMA device was removed")
+	// ErrState is matched when a queue pair's state forbids a post.
+	ErrState = errors.New("wrong queue pair state")
+)
+
+// MemlockError is a registration that the limit on locked memory refused.
+type MemlockError struct {
+	Need   uint64 // bytes that the registration would lock
+	Locked uint64 // bytes that this process's regions already lock
+	Limit  uint64 // RLIMIT_MEMLOCK
+	Err    error  // ENOMEM, or EPERM for a limit of 0
+}
+
+func (e *MemlockError) Error() string {
+	return fmt.Sprintf("cannot lock %d bytes on top of %d, with a memlock limit of %d: raise it with `ulimit -l`, "+
+		"LimitMEMLOCK= in a systemd unit or `docker run --ulimit memlock=-1`, or grant CAP_IPC_LOCK: %v",
+		e.Need, e.Locked, e.Limit, e.Err)
+}
+
+func (e *MemlockError) Unwrap() error { return e.Err }
+
+// failure words the error of an operation on the device, or returns nil.
+func (c *Context) failure(operation string, err error) error {
+	if err == nil {
+		return nil
+	}
+	if errors.Is(err, unix.EPROTONOSUPPORT) { // the kernel's word for an unknown method
+		err = fmt.Errorf("%w by this kernel or driver (%w)", errors.ErrUnsupported, err)
+	}
+	return fmt.Errorf("uverbs: %s on %s: %w", operation, c.device.Name, err)
+}
+
+// invalid is an argument that was refused before the kernel saw it. It matches
+// EINVAL, as the kernel's refusal would.
+type invalid string //nolint:errname // reads better at its many uses
+
+func invalidf(format string, args ...any) error { return invalid(fmt.Sprintf(format, args...)) }
+
+func (e invalid) Error() string { return string(e) }
+func (invalid) Unwrap() error   { return unix.EINVAL }
+
+// inRange checks a setting against a limit.
+func inRange(name string, value, least, most int) error {
+	if value < least || value > most {
+		return invalidf("%s is %d, outside %d to %d", name, value, least, most)
+	}
+	return nil
+}

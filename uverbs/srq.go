@@ -1,0 +1,179 @@
+package uverbs
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"sync"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/ioctl"
+	"github.com/goverbs/goverbs/internal/provider"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+// SRQConfig describes a shared receive queue.
+type SRQConfig struct {
+	// Depth is the number of outstanding receives. The default is 64.
+	Depth int
+	// SGE is the longest Local list. The default is 1.
+	SGE int
+}
+
+// SRQ is a receive queue that many queue pairs draw on. Any of its receives
+// may complete on the RecvCQ of any of them, so each such CQ keeps room for
+// its whole depth.
+type SRQ struct {
+	life lifetime
+	pd   *PD
+	id   uint64
+
+	mu      sync.Mutex
+	refusal error
+	driver  provider.SRQ
+	config  SRQConfig
+	cqs     map[*CQ]int // how many queue pairs complete there
+}
+
+// CreateSRQ makes a shared receive queue.
+func (pd *PD) CreateSRQ(config SRQConfig) (*SRQ, error) {
+	c := pd.context
+	config = SRQConfig{Depth: cmp.Or(config.Depth, 64), SGE: cmp.Or(config.SGE, 1)}
+	srq := &SRQ{pd: pd, config: config, cqs: map[*CQ]int{}}
+	err := use(func() error {
+		if c.attr.MaxSRQ == 0 {
+			return errors.ErrUnsupported
+		}
+		err := cmp.Or(inRange("Depth", config.Depth, 1, c.attr.MaxSRQDepth), inRange("SGE", config.SGE, 1, c.attr.MaxSRQSGE))
+		if err != nil {
+			return err
+		}
+		srq.id = c.events.newID()
+		request := ioctl.SRQRequest{UserHandle: srq.id, PD: pd.handle, MaxWR: uint32(config.Depth), MaxSGE: uint32(config.SGE)}
+		if srq.driver, err = c.driver.CreateSRQ(request); err != nil {
+			return err
+		}
+		srq.life.rank, srq.life.release = rankQP, srq.release
+		c.events.register(srq.id, Event{SRQ: srq})
+		srq.life.dependOn(&pd.life)
+		return nil
+	}, &pd.life)
+	if err != nil {
+		return nil, c.failure("create an SRQ", err)
+	}
+	return srq, nil
+}
+
+func (srq *SRQ) release(cause error) error {
+	srq.mu.Lock()
+	defer srq.mu.Unlock()
+	srq.refusal = cause
+	srq.pd.context.events.forget(srq.id)
+	return srq.pd.context.failure("destroy an SRQ", srq.driver.Close())
+}
+
+func noRoomForSRQ(depth int) error {
+	return fmt.Errorf("the receive CQ lacks room for all %d receives of the SRQ: %w", depth, work.ErrCQFull)
+}
+
+func (srq *SRQ) attach(cq *CQ) error {
+	srq.mu.Lock()
+	defer srq.mu.Unlock()
+	if srq.cqs[cq] == 0 && !cq.reserveAll(srq.config.Depth) {
+		return noRoomForSRQ(srq.config.Depth)
+	}
+	srq.cqs[cq]++
+	return nil
+}
+
+func (srq *SRQ) detach(cq *CQ) {
+	srq.mu.Lock()
+	defer srq.mu.Unlock()
+	if srq.cqs[cq]--; srq.cqs[cq] == 0 {
+		delete(srq.cqs, cq)
+		cq.room.Add(int64(srq.config.Depth))
+	}
+}
+
+// PostRecv is like [QP.PostRecv].
+func (srq *SRQ) PostRecv(requests []work.Recv) (int, error) {
+	srq.mu.Lock()
+	defer srq.mu.Unlock()
+	if srq.refusal != nil {
+		return 0, srq.pd.context.failure("post to an SRQ", srq.refusal)
+	}
+	valid, invalidErr := checkRecvs(requests, srq.config.SGE)
+	posted, err := srq.driver.PostRecv(abi.NoEscape(requests[:valid]))
+	if errors.Is(err, work.ErrQueueFull) {
+		return posted, err
+	}
+	return posted, srq.pd.context.failure("post to an SRQ", cmp.Or(err, invalidErr))
+}
+
+// Config returns the settings in effect.
+func (srq *SRQ) Config() SRQConfig {
+	srq.mu.Lock()
+	defer srq.mu.Unlock()
+	return srq.config
+}
+
+// SetLimit asks for one [EventSRQLimit] when fewer than limit receives are
+// left. The limit is 0 again after it.
+func (srq *SRQ) SetLimit(limit int) error {
+	c := srq.pd.context
+	return c.failure("set an SRQ's limit", use(func() error {
+		if err := inRange("the limit", limit, 0, srq.Config().Depth); err != nil {
+			return err
+		}
+		request := abi.ModifySRQ{SRQHandle: srq.driver.Handle(), AttrMask: abi.SRQLimit, SRQLimit: uint32(limit)}
+		return c.kernel.ModifySRQ(request, ioctl.Private{})
+	}, &srq.life))
+}
+
+// Limit asks the device for the limit that is set.
+func (srq *SRQ) Limit() (int, error) {
+	c := srq.pd.context
+	var raw abi.QuerySRQResp
+	err := use(func() (err error) {
+		raw, err = c.kernel.QuerySRQ(srq.driver.Handle())
+		return err
+	}, &srq.life)
+	return int(raw.SRQLimit), c.failure("query an SRQ", err)
+}
+
+// Resize makes the queue deeper, and keeps its receives.
+func (srq *SRQ) Resize(depth int) error {
+	srq.mu.Lock()
+	defer srq.mu.Unlock()
+	return srq.pd.context.failure("resize an SRQ", srq.resize(depth))
+}
+
+func (srq *SRQ) resize(depth int) error {
+	err := cmp.Or(srq.refusal, inRange("the depth", depth, srq.config.Depth, srq.pd.context.attr.MaxSRQDepth))
+	if err != nil {
+		return err
+	}
+	more := depth - srq.config.Depth
+	var reserved []*CQ
+	for cq := range srq.cqs {
+		if !cq.reserveAll(more) {
+			err = noRoomForSRQ(depth)
+			break
+		}
+		reserved = append(reserved, cq)
+	}
+	if err == nil {
+		err = srq.driver.Resize(depth)
+	}
+	if err != nil {
+		for _, cq := range reserved {
+			cq.room.Add(int64(more))
+		}
+		return err
+	}
+	srq.config.Depth = depth
+	return nil
+}
+
+// Close closes the SRQ and the queue pairs that use it.
+func (srq *SRQ) Close() error { return srq.life.close() }

@@ -13,7 +13,7 @@ import (
 type bitmap struct {
 	words []atomic.Uint64
 	total int
-	shift int // a word covers 1<<shift units
+	shift uint8 // a word covers 1<<shift units
 }
 
 // A run is a range of units.
@@ -21,7 +21,7 @@ type run struct{ first, count int }
 
 // bitmapShift keeps at least 128 words where it can, so that a member with a
 // single unit keeps few from the others.
-func bitmapShift(total int) int { return min(max(bits.Len(uint(total))-8, 0), 5) }
+func bitmapShift(total int) uint8 { return uint8(min(max(bits.Len(uint(total))-8, 0), 5)) }
 
 func bitmapWords(total int) int { return (total-1)>>bitmapShift(total) + 1 }
 
@@ -52,6 +52,19 @@ func (b *bitmap) take(owner memberID, count, hint, start int) (first int, ok boo
 	}
 	return first, ok
 }
+
+// takeOne is take for a single unit, from hint on.
+func (b *bitmap) takeOne(owner memberID, hint int) (int, bool) {
+	if b.set(hint>>b.shift, owner, b.bit(hint)) {
+		step(stepClaimed)
+		return hint, true
+	}
+	return b.take(owner, 1, hint, hint)
+}
+
+func (b *bitmap) bit(unit int) uint32 { return 1 << (unit & (1<<b.shift - 1)) }
+
+func (b *bitmap) releaseOne(owner memberID, unit int) { b.clear(unit>>b.shift, owner, b.bit(unit)) }
 
 func (b *bitmap) search(owner memberID, count, first int) (int, bool) {
 	width := 1 << b.shift

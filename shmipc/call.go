@@ -5,7 +5,9 @@ package shmipc
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
+	"runtime/debug"
 	"time"
 )
 
@@ -35,13 +37,6 @@ type InPlace struct {
 	Read func(out []byte)
 }
 
-func (c *Call) sizes() (input, outputRoom int) {
-	if c.InPlace != nil {
-		return c.InPlace.InputSize, c.InPlace.OutputSize
-	}
-	return len(c.Input), len(c.Output)
-}
-
 // Call sends in to the server of id, copies the answer to the start of out, and
 // returns its size. If the segment is full it waits for room.
 //
@@ -49,15 +44,78 @@ func (c *Call) sizes() (input, outputRoom int) {
 // [ErrNested]. The check can't see a handler that calls with an unrelated
 // context. Should such calls wait for each other, [Config.Timeout] ends them.
 func (s *Segment) Call(ctx context.Context, id uint32, in, out []byte) (n int, err error) {
-	calls := [1]Call{{ID: id, Input: in, Output: out}}
-	err = s.CallBatch(ctx, calls[:])
-	return calls[0].N, err
+	if n, err = s.call(ctx, id, in, out, nil); err != nil {
+		return 0, s.callError(id, err)
+	}
+	return n, nil
 }
 
 // CallInPlace is like [Segment.Call], and copies nothing.
 func (s *Segment) CallInPlace(ctx context.Context, id uint32, p InPlace) error {
-	calls := [1]Call{{ID: id, InPlace: &p}}
-	return s.CallBatch(ctx, calls[:])
+	if _, err := s.call(ctx, id, nil, nil, &p); err != nil {
+		return s.callError(id, err)
+	}
+	return nil
+}
+
+func (s *Segment) callError(id uint32, err error) error {
+	return fmt.Errorf("shmipc: call id %d on %q: %w", id, s.name, err)
+}
+
+// call is a batch of one without its loops, and with guarded written out:
+// together they would cost a quarter of a round trip.
+func (s *Segment) call(ctx context.Context, id uint32, in, out []byte, p *InPlace) (n int, err error) {
+	if err := s.admit(ctx); err != nil {
+		return 0, err
+	}
+	b := s.client.batches.Get().(*batch)
+	panicked := debug.SetPanicOnFault(true)
+	finished := false
+	defer func() {
+		debug.SetPanicOnFault(panicked)
+		if !finished {
+			defer s.exit()                                         //nolint:errcheck // as below
+			_ = s.guarded(func() error { b.finish(); return nil }) // Err reports a fault
+			if r := recover(); r != nil {
+				err = s.faulted(r)
+			}
+			return
+		}
+		s.client.batches.Put(b)
+		_ = s.exit() // Close has returned by the time that this can fail
+	}()
+
+	f := b.add()
+	if err = b.plan(f, id, in, out, p); err == nil {
+		err = b.reserve(ctx)
+	}
+	if err == nil {
+		s.send(f, wallDeadline(ctx), in, p)
+		n, err = s.collect(f, b.await(ctx), out, p)
+	}
+	b.finish()
+	finished = true
+	return n, err
+}
+
+// admit enters the segment for a call under ctx.
+func (s *Segment) admit(ctx context.Context) error {
+	if ctx.Value(handlerKey{}) != nil {
+		return ErrNested
+	}
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	return s.enter()
+}
+
+var lastUnixNano = time.Unix(0, 1<<63-1)
+
+func wallDeadline(ctx context.Context) int64 {
+	if d, ok := ctx.Deadline(); ok && d.Before(lastUnixNano) {
+		return d.UnixNano()
+	}
+	return 0
 }
 
 // CallBatch sends all the calls at once, to any servers, and waits until each
@@ -65,182 +123,67 @@ func (s *Segment) CallInPlace(ctx context.Context, id uint32, p InPlace) error {
 // them. A batch of more than [Geometry.MaxBatch] calls, or of more bytes than
 // the data blocks, is refused whole with [ErrTooLarge].
 func (s *Segment) CallBatch(ctx context.Context, calls []Call) error {
-	b := s.client.batches.Get().(*batch)
-	b.results = append(b.results[:0], make([]result, len(calls))...)
-	cause := s.enter()
-	if cause == nil {
-		defer s.exit() //nolint:errcheck // Close has returned by the time that this can fail
-		cause = s.guarded(func() error { return b.exchange(ctx, calls) })
-	}
+	// Call.Err is never read back, or the compiler would move the caller's
+	// buffers and closures to the heap.
 	var first error
-	for i, r := range b.results {
-		if !r.ok {
-			r.err = fmt.Errorf("shmipc: call id %d on %q: %w", calls[i].ID, s.name, cmp.Or(r.err, cause, ErrCorrupt))
-			first = cmp.Or(first, r.err)
+	result := func(i, n int, err error) {
+		if err != nil {
+			err = s.callError(calls[i].ID, err)
+			first = cmp.Or(first, err)
 		}
-		calls[i].N, calls[i].Err = r.size, r.err
+		calls[i].N, calls[i].Err = n, err
 	}
-	if !b.reserved { // or a fault cut it short
-		s.client.batches.Put(b)
+	err := s.admit(ctx)
+	if err == nil {
+		defer s.exit() //nolint:errcheck // Close has returned by the time that this can fail
+		err = s.guarded(func() error { return s.callBatch(ctx, calls, result) })
+	}
+	if err != nil {
+		first = nil
+		for i := range calls {
+			result(i, 0, err)
+		}
 	}
 	return first
 }
 
-// A result is kept apart from its Call: were Call.Err ever read back, the
-// compiler would move the caller's buffers and closures to the heap.
-type result struct {
-	ok   bool
-	size int
-	err  error // if nil and not ok, that of the whole batch
-}
-
-// exchange returns an error for the calls to which it gave no result.
-func (b *batch) exchange(ctx context.Context, calls []Call) error {
-	if ctx.Value(handlerKey{}) != nil {
-		return ErrNested
+// callBatch gives each call a result, or returns an error for them all.
+func (s *Segment) callBatch(ctx context.Context, calls []Call, result func(i, n int, err error)) error {
+	if len(calls) > s.MaxBatch {
+		return fmt.Errorf("a batch of %d calls is %w, whose Geometry.MaxBatch is %d", len(calls), ErrTooLarge, s.MaxBatch)
 	}
-	if err := ctx.Err(); err != nil {
-		return err
-	}
-	defer b.finish()
-	if err := b.plan(calls); err != nil || len(b.flights) == 0 {
-		return err
+	b := s.client.batches.Get().(*batch)
+	defer func() {
+		b.finish()
+		s.client.batches.Put(b)
+	}()
+	for i := range calls {
+		c, f := &calls[i], b.add()
+		f.call = i
+		if err := b.plan(f, c.ID, c.Input, c.Output, c.InPlace); errors.Is(err, ErrUnknownID) {
+			b.flights = b.flights[:len(b.flights)-1]
+		} else if err != nil {
+			return err
+		}
 	}
 	if err := b.reserve(ctx); err != nil {
 		return err
 	}
-	step(stepReserved)
-	var deadline int64
-	if d, ok := ctx.Deadline(); ok && d.Before(lastUnixNano) {
-		deadline = d.UnixNano()
-	}
+	deadline := wallDeadline(ctx)
 	for i := range b.flights {
 		f := &b.flights[i]
-		f.request.deadline = deadline
-		b.send(f, &calls[f.call])
+		s.send(f, deadline, calls[f.call].Input, calls[f.call].InPlace)
 	}
-	err := b.await(ctx)
-	for i := range b.flights {
-		f := &b.flights[i]
-		b.results[f.call] = b.collect(f, &calls[f.call])
-	}
-	step(stepRead)
-	return err
-}
-
-var lastUnixNano = time.Unix(0, 1<<63-1)
-
-// A flight is the client's private record of a call. What it needs to free or
-// to read comes from here, never back from the segment.
-type flight struct {
-	call    int // index in the batch
-	server  memberID
-	node    int
-	request request
-	open    bool // sent, and not yet seen to be done
-}
-
-func (f *flight) blocks() run { return run{int(f.request.firstBlock), int(f.request.blocks)} }
-
-// plan finds each call's server and checks its size.
-func (b *batch) plan(calls []Call) error {
-	s := b.segment
-	if len(calls) > s.MaxBatch {
-		return fmt.Errorf("a batch of %d calls is %w, whose Geometry.MaxBatch is %d", len(calls), ErrTooLarge, s.MaxBatch)
-	}
+	interrupted := b.await(ctx)
+	flights := b.flights
 	for i := range calls {
-		c := &calls[i]
-		input, room := c.sizes()
-		if input < 0 || room < 0 {
-			return fmt.Errorf("sizes of %d and %d bytes: neither may be negative", input, room)
-		}
-		if input > MaxPayload || room > MaxPayload {
-			return fmt.Errorf("%d bytes are %w: the most in one input or output is %d", max(input, room), ErrTooLarge, MaxPayload)
-		}
-		server := s.lookup(c.ID)
-		if server == 0 {
-			b.results[i].err = ErrUnknownID
+		if len(flights) == 0 || flights[0].call != i {
+			result(i, 0, ErrUnknownID)
 			continue
 		}
-		blocks := s.blocksFor(input, room)
-		b.blocks += blocks
-		b.flights = append(b.flights, flight{call: i, server: server,
-			request: request{id: c.ID, inputSize: uint32(input), outputRoom: uint32(room), blocks: uint32(blocks)}})
-	}
-	if b.blocks > s.Blocks {
-		return fmt.Errorf("input and output that need %d blocks of %d bytes are %w, whose Geometry.Blocks is %d",
-			b.blocks, s.BlockSize, ErrTooLarge, s.Blocks)
+		n, err := s.collect(&flights[0], interrupted, calls[i].Output, calls[i].InPlace)
+		result(i, n, err)
+		flights = flights[1:]
 	}
 	return nil
-}
-
-func (b *batch) send(f *flight, c *Call) {
-	s := b.segment
-	n := &s.nodes[f.node]
-	input, _, _ := s.payload(n, &f.request)
-	if c.InPlace == nil {
-		copy(input, c.Input)
-	} else if c.InPlace.Build != nil {
-		c.InPlace.Build(input)
-	}
-	step(stepFilled)
-	f.open = true
-	n.request = f.request
-	n.state.Store(uint64(newNodeState(s.id, f.server, phaseRequested)))
-	step(stepRequested)
-
-	// A server that stops watching a node looks at it once more, so either it
-	// sees the store above or we see that it has stopped.
-	server := s.member(f.server.index())
-	if int(server.watched.Load()) != f.node+1 {
-		s.list(f.server, f.node)
-	}
-	step(stepListed)
-	server.requests.ring()
-}
-
-func (v *view) list(server memberID, node int) {
-	v.pending(server.index())[node/64].Or(1 << (node % 64))
-}
-
-// collect delivers a call's output, if it has been answered.
-func (b *batch) collect(f *flight, c *Call) result {
-	s := b.segment
-	n := &s.nodes[f.node]
-	done := newNodeState(s.id, f.server, phaseDone)
-	state := n.load() &^ flagMask
-	if state != done {
-		// Look again: a server may answer, and then die.
-		alive := s.alive(f.server)
-		switch state = n.load() &^ flagMask; {
-		case state == done:
-		case state.in(phaseDone) != done || state.phase() == phaseIdle:
-			return result{err: corruptf("the call's node was overwritten")}
-		case alive:
-			return result{}
-		default:
-			return result{err: ErrPeerDied}
-		}
-	}
-	f.open = false
-	r := n.reply
-	size := int(r.size)
-	_, output, _ := s.payload(n, &f.request)
-	switch {
-	case r.outcome == outcomeOK && size <= len(output):
-		if c.InPlace == nil {
-			copy(c.Output, output[:size])
-		} else if c.InPlace.Read != nil {
-			c.InPlace.Read(output[:size:size])
-		}
-		return result{ok: true, size: size}
-	case r.outcome >= outcomeFailed && r.outcome <= outcomeNested && size <= inlineSize:
-		return result{err: &HandlerError{Message: string(n.inline[:size]), cause: r.outcome.cause()}}
-	case r.outcome == outcomeShortOutput:
-		return result{err: &ShortOutputError{Need: size, Have: len(output)}}
-	case r.outcome == outcomeUnknownID:
-		return result{err: ErrUnknownID}
-	default:
-		return result{err: corruptf("the call's node was overwritten (outcome %d, size %d)", r.outcome, size)}
-	}
 }

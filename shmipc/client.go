@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/goverbs/goverbs/internal/spin"
@@ -18,6 +19,7 @@ type client struct {
 	segment  *Segment
 	batches  sync.Pool
 	spinner  spin.Waiter
+	asleep   atomic.Int32 // callers past their spin
 	room     gate
 	backlogs []gate // by server
 
@@ -42,25 +44,33 @@ func (c *client) init(s *Segment) {
 // await returns nil once every call has been answered or has lost its server.
 func (b *batch) await(ctx context.Context) error {
 	s := b.segment
-	next := 0
+	waiting := b.flights
 	if s.client.spinner.Until(func() bool {
-		for next < len(b.flights) && s.nodes[b.flights[next].node].load().phase() == phaseDone {
-			next++
+		for len(waiting) > 0 && waiting[0].node.load().phase() == phaseDone {
+			waiting = waiting[1:]
 		}
-		return next == len(b.flights)
+		return len(waiting) == 0
 	}) {
 		return nil
 	}
+	return b.sleep(ctx)
+}
 
-	nodes := s.slotNodes(b.slot)
-	for i, f := range b.flights {
-		nodes[i].Store(uint32(f.node))
+func (b *batch) sleep(ctx context.Context) error {
+	s := b.segment
+	s.client.asleep.Add(1)
+	defer s.client.asleep.Add(-1)
+	if len(b.flights) > 1 {
+		nodes := s.slotNodes(b.slot)
+		for i := range b.flights {
+			nodes[i].Store(uint32(b.flights[i].index))
+		}
+		s.slot(b.slot).calls.Store(uint32(len(b.flights)))
 	}
-	s.slot(b.slot).calls.Store(uint32(len(b.flights)))
-	for _, f := range b.flights[next:] {
+	for i := range b.flights {
 		// The server ends a call by swapping this same word, so either it sees
 		// the flag, or the check in addSleeper sees its answer.
-		s.nodes[f.node].state.Or(uint64(flagAsleep))
+		b.flights[i].node.state.Or(uint64(flagAsleep))
 	}
 	step(stepAsleep)
 	if !s.client.addSleeper(b) {
@@ -99,7 +109,7 @@ func (b *batch) receive(ctx context.Context, c <-chan struct{}) error {
 }
 
 func (s *Segment) settled(f *flight) bool {
-	return !s.nodes[f.node].load().open(s.id) || !s.alive(f.server)
+	return !f.node.load().open(s.id) || !s.alive(f.server)
 }
 
 func (b *batch) settled() bool {
@@ -183,7 +193,7 @@ func (c *client) wakeSleepers() {
 		for waiting := true; waiting; {
 			s.self.replies.sleep(func() (ready bool) {
 				ready, waiting = c.review()
-				waiting = waiting && s.ended.Err() == nil
+				waiting = waiting && !s.hasEnded.Load()
 				return ready || !waiting
 			})
 		}

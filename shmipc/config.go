@@ -55,11 +55,11 @@ type Geometry struct {
 	Members int `json:"members"`
 	// Services bounds the registered ids: 256, up to 4096.
 	Services int `json:"services"`
-	// Slots bounds the calls and batches under way: 512, up to 4096.
+	// Slots bounds the batches under way: 256, up to 4096.
 	Slots int `json:"slots"`
 	// MaxBatch bounds the calls in a batch: 32, up to 256 and up to Nodes.
 	MaxBatch int `json:"max_batch"`
-	// Nodes bounds the calls under way: 1024, up to 4096.
+	// Nodes bounds the calls under way: 512, up to 4096.
 	Nodes int `json:"nodes"`
 	// Blocks is the number of data blocks: 4096, up to 4,194,304. The inputs
 	// and outputs of a batch must fit in them together.
@@ -81,8 +81,8 @@ func (g *Geometry) dimensions() [dimensionCount]dimension {
 		{"Align", &g.Align, 32, 64, 128, true},
 		{"Members", &g.Members, 1, 128, 1 << memberIndexBits, false},
 		{"Services", &g.Services, 1, 256, 4096, false},
-		{"Slots", &g.Slots, 1, 512, 4096, false},
-		{"Nodes", &g.Nodes, 1, 1024, 4096, false},
+		{"Slots", &g.Slots, 1, 256, 4096, false},
+		{"Nodes", &g.Nodes, 1, 512, 4096, false},
 		{"MaxBatch", &g.MaxBatch, 1, min(32, cmp.Or(g.Nodes, 32)), min(256, cmp.Or(g.Nodes, 256)), false},
 		{"Blocks", &g.Blocks, 1, 4096, 1 << 22, false},
 		{"BlockSize", &g.BlockSize, 128, 4096, 1 << 20, true},

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"hash/crc32"
+	"math/bits"
 	"sync/atomic"
 	"unsafe"
 )
@@ -136,7 +137,7 @@ type member struct {
 	_       [line - 4]byte
 }
 
-// A slot is leased by a caller for one call or batch. The list of the batch's
+// A slot is leased by a caller for a batch of several calls. The list of the batch's
 // nodes follows it, filled in when the caller goes to sleep.
 type slot struct {
 	owner atomic.Uint32 // a memberID, or 0
@@ -157,7 +158,7 @@ type node struct {
 type request struct {
 	deadline   int64 // Unix nanoseconds, or 0; monotonic clocks differ between containers
 	id         uint32
-	slot       uint32
+	slot       uint32 // 1 + the slot of the batch, or 0 for a lone call
 	inputSize  uint32
 	outputRoom uint32
 	firstBlock uint32
@@ -173,6 +174,7 @@ type reply struct {
 type view struct {
 	layout
 	mem      []byte
+	members  []*member
 	services []atomic.Uint64 // serviceEntry values
 	nodeMap  bitmap
 	dataMap  bitmap
@@ -188,7 +190,12 @@ func cast[T any](mem []byte, offset, n int) []T {
 
 // newView needs mem to reach the data blocks, and to hold them only for payload.
 func newView(l layout, mem []byte) view {
+	members := make([]*member, l.Members)
+	for i := range members {
+		members[i] = &cast[member](mem, int(l.at.Members)+i*l.memberSize, 1)[0]
+	}
 	return view{
+		members:  members,
 		layout:   l,
 		mem:      mem,
 		services: cast[atomic.Uint64](mem, int(l.at.Services), l.Services),
@@ -199,10 +206,6 @@ func newView(l layout, mem []byte) view {
 }
 
 func (v *view) joins() *atomic.Uint32 { return &cast[atomic.Uint32](v.mem, joinsOffset, 1)[0] }
-
-func (v *view) member(i int) *member {
-	return &cast[member](v.mem, int(v.at.Members)+i*v.memberSize, 1)[0]
-}
 
 // pending is a member's list of pending nodes, one bit for each.
 func (v *view) pending(i int) []atomic.Uint64 {
@@ -221,7 +224,7 @@ func (v *view) blocksFor(inputSize, outputRoom int) int {
 	if size <= inlineSize {
 		return 0
 	}
-	return (size + v.BlockSize - 1) / v.BlockSize
+	return (size + v.BlockSize - 1) >> bits.TrailingZeros(uint(v.BlockSize))
 }
 
 // payload finds a call's input and the room for its output, if r is sound.

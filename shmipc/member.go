@@ -19,7 +19,7 @@ const livenessPeriod = 200 * time.Millisecond
 func (s *Segment) join() error {
 	s.reap()
 	for i := range s.Members {
-		m := s.member(i)
+		m := s.members[i]
 		if m.entry.Load() != 0 {
 			continue
 		}
@@ -70,12 +70,12 @@ func (s *Segment) monitor() {
 // reap retires every member that has died.
 func (s *Segment) reap() {
 	for i := range s.Members {
-		entry := s.member(i).entry.Load()
+		entry := s.members[i].entry.Load()
 		id := memberID(entry & memberIDMask)
 		switch {
 		case entry == 0 || id != 0 && id == s.id:
 		case id == 0 || id.index() != i || entry&^entryGone != uint64(id):
-			s.member(i).entry.CompareAndSwap(entry, 0) // no member wrote this
+			s.members[i].entry.CompareAndSwap(entry, 0) // no member wrote this
 		case entry&entryGone != 0 || !s.file.held(int64(id), 1):
 			s.retire(id)
 		}
@@ -87,7 +87,7 @@ func (s *Segment) reap() {
 // processes may do this at once, and die or stop halfway. Calls that a live
 // server is still working on stay, with the entry, for a later pass.
 func (v *view) retire(id memberID) {
-	entry := &v.member(id.index()).entry
+	entry := &v.members[id.index()].entry
 	entry.CompareAndSwap(uint64(id), uint64(id)|entryGone)
 	step(stepMarkedGone)
 	v.unlist(func(e serviceEntry) bool { return e.owner() == id })

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"math/bits"
 	"math/rand/v2"
-	"sync/atomic"
 	"time"
 )
 
@@ -16,12 +15,10 @@ import (
 type batch struct {
 	segment *Segment
 	flights []flight
-	results []result
 	blocks  int
 
 	reserved  bool
-	slot      int
-	nodeHints []int
+	slot      int // leased only for several calls
 	blockHint int
 
 	answered chan struct{}
@@ -34,11 +31,26 @@ func newBatch(s *Segment) *batch {
 	return &batch{segment: s, slot: rand.N(s.Slots), answered: make(chan struct{}, 1)}
 }
 
+// add appends a flight, which keeps the node index that it last had.
+func (b *batch) add() *flight {
+	n := len(b.flights)
+	if n == cap(b.flights) {
+		b.flights = append(b.flights, flight{})
+		grown := b.flights[n:cap(b.flights)]
+		for i := range grown {
+			grown[i].index = rand.N(b.segment.Nodes)
+		}
+	}
+	b.flights = b.flights[:n+1]
+	return &b.flights[n]
+}
+
 // reserve takes a slot, nodes and blocks for the whole batch, or waits holding
 // nothing. Servers take none of them, so whoever has some can always finish.
 func (b *batch) reserve(ctx context.Context) error {
 	c := &b.segment.client
-	for i := range b.flights {
+	// A backlog of lone small calls always has some of their callers asleep.
+	for i := 0; i < len(b.flights) && (len(b.flights) > 1 || b.blocks > 0 || c.asleep.Load() > 0); i++ {
 		server := b.flights[i].server
 		if b.backlogged(server) {
 			if err := c.backlogs[server.index()].wait(ctx, b, func() bool { return !b.backlogged(server) }); err != nil {
@@ -74,25 +86,34 @@ func (b *batch) backlogged(server memberID) bool {
 			}
 		}
 	}
-	return (4*calls > min(s.Slots, s.Nodes) || 4*blocks > s.Blocks) && s.alive(server)
+	return (4*calls > min(2*s.Slots, s.Nodes) || 4*blocks > s.Blocks) && s.alive(server)
 }
 
 func (b *batch) tryReserve() bool {
 	s := b.segment
-	if !b.leaseSlot() {
-		return false
+	var slot uint32
+	if len(b.flights) > 1 {
+		if !b.leaseSlot() {
+			return false
+		}
+		step(stepSlotLeased)
+		slot = uint32(b.slot + 1)
 	}
-	step(stepSlotLeased)
-	nodes := 0
-	for nodes < len(b.flights) && b.takeNode(nodes) {
-		nodes++
+	taken := 0
+	for ; taken < len(b.flights); taken++ {
+		f := &b.flights[taken]
+		index, ok := s.nodeMap.takeOne(s.id, f.index)
+		if !ok {
+			break
+		}
+		f.index, f.node, f.request.slot, f.open = index, &s.nodes[index], slot, false
 	}
-	if nodes == len(b.flights) && b.takeBlocks() {
+	if taken == len(b.flights) && (b.blocks == 0 || b.takeBlocks()) {
 		b.reserved = true
 		return true
 	}
-	for _, f := range b.flights[:nodes] {
-		s.nodeMap.release(s.id, run{f.node, 1})
+	for i := range taken {
+		s.nodeMap.releaseOne(s.id, b.flights[i].index)
 	}
 	b.releaseSlot()
 	return false
@@ -110,29 +131,14 @@ func (b *batch) leaseSlot() bool {
 }
 
 func (b *batch) releaseSlot() {
-	b.segment.slot(b.slot).owner.CompareAndSwap(uint32(b.segment.id), 0)
-}
-
-func (b *batch) takeNode(i int) bool {
-	s := b.segment
-	if i == len(b.nodeHints) {
-		b.nodeHints = append(b.nodeHints, (b.slot*s.Nodes/s.Slots+i)%s.Nodes)
+	if len(b.flights) > 1 {
+		b.segment.slot(b.slot).owner.CompareAndSwap(uint32(b.segment.id), 0)
 	}
-	node, ok := s.nodeMap.take(s.id, 1, b.nodeHints[i], b.nodeHints[i])
-	if ok {
-		b.nodeHints[i] = node
-		b.flights[i].node = node
-		b.flights[i].request.slot = uint32(b.slot)
-	}
-	return ok
 }
 
 // takeBlocks takes one run for all the calls, so a batch that passed plan fits
 // an empty segment. It looks from the start, to keep the far end whole.
 func (b *batch) takeBlocks() bool {
-	if b.blocks == 0 {
-		return true
-	}
 	s := b.segment
 	next, ok := s.dataMap.take(s.id, b.blocks, b.blockHint, 0)
 	if !ok {
@@ -154,7 +160,7 @@ func (b *batch) finish() {
 	if b.reserved {
 		for i := range b.flights {
 			f := &b.flights[i]
-			if f.open && s.abandon(&s.nodes[f.node], s.id) {
+			if f.open && s.abandon(f.node, s.id) {
 				step(stepAbandoned)
 				s.client.adopt(*f)
 			} else {
@@ -168,80 +174,4 @@ func (b *batch) finish() {
 		b.timeout.Stop()
 	}
 	b.flights, b.blocks, b.reserved, b.timing = b.flights[:0], 0, false, false
-}
-
-func (s *Segment) acknowledge(f *flight) {
-	s.dataMap.release(s.id, f.blocks())
-	step(stepBlocksFreed)
-	s.nodeMap.release(s.id, run{f.node, 1})
-	step(stepAcknowledged)
-}
-
-// A gate is where a process's callers wait for room. They take turns to look,
-// so the cost of waiting doesn't grow with their number. Other processes are
-// polled, as a queue in the segment could be blocked by a stopped one.
-type gate struct {
-	turn    chan struct{}
-	freed   chan struct{}
-	waiting atomic.Bool
-	retry   *time.Timer
-}
-
-const gateRetry = time.Millisecond
-
-func (g *gate) init() {
-	g.turn = make(chan struct{}, 1)
-	g.freed = make(chan struct{}, 1)
-	g.turn <- struct{}{}
-}
-
-func (g *gate) poke() {
-	if g.waiting.Load() {
-		signal(g.freed)
-	}
-}
-
-func (g *gate) wait(ctx context.Context, b *batch, try func() bool) error {
-	for {
-		if err := b.receive(ctx, g.turn); err != nil {
-			return err
-		}
-		if g.takeTurn(try) {
-			return nil
-		}
-		// A free turn may win the select above over an ended context.
-		if err := ctx.Err(); err != nil {
-			return err
-		}
-	}
-}
-
-func (g *gate) takeTurn(try func() bool) bool {
-	g.waiting.Store(true)
-	defer func() {
-		g.waiting.Store(false)
-		g.turn <- struct{}{}
-	}()
-	if try() {
-		return true
-	}
-	// The jitter parts two processes that each back off from the other's claim.
-	pause := gateRetry/2 + rand.N(gateRetry)
-	if g.retry == nil {
-		g.retry = time.NewTimer(pause)
-	} else {
-		g.retry.Reset(pause)
-	}
-	select {
-	case <-g.freed:
-	case <-g.retry.C:
-	}
-	return try()
-}
-
-func signal(c chan<- struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
-	}
 }

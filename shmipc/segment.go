@@ -29,7 +29,8 @@ type Segment struct {
 	server server
 
 	ended      context.Context // by Close, or by corruption
-	end        context.CancelCauseFunc
+	cancel     context.CancelCauseFunc
+	hasEnded   atomic.Bool // the same as ended, and cheaper to ask
 	background sync.WaitGroup
 	closeOnce  sync.Once
 
@@ -73,7 +74,7 @@ func open(ctx context.Context, name string, cfg Config) (*Segment, error) {
 		return nil, errors.Join(os.NewSyscallError("mmap", err), file.close())
 	}
 	s := &Segment{view: newView(l, mem), name: name, cfg: cfg, file: file}
-	s.ended, s.end = context.WithCancelCause(context.Background())
+	s.ended, s.cancel = context.WithCancelCause(context.Background())
 	if err := s.guarded(s.join); err != nil {
 		s.end(err)
 		return nil, errors.Join(err, unix.Munmap(mem), file.close())
@@ -111,11 +112,16 @@ func (s *Segment) Close() (err error) {
 	return err
 }
 
+func (s *Segment) end(cause error) {
+	s.cancel(cause)
+	s.hasEnded.Store(true)
+}
+
 // enter keeps the mapping in place until exit, unless it returns an error.
 func (s *Segment) enter() error {
 	for {
 		users := s.users.Load()
-		if users >= usersClosed || s.ended.Err() != nil {
+		if users >= usersClosed || s.hasEnded.Load() {
 			return s.Err()
 		}
 		if s.users.CompareAndSwap(users, users+1) {
@@ -128,6 +134,10 @@ func (s *Segment) exit() error {
 	if s.users.Add(-1) != usersClosed {
 		return nil
 	}
+	return s.leave()
+}
+
+func (s *Segment) leave() error {
 	_ = s.guarded(func() error { s.retire(s.id); return nil }) // a truncated segment has nothing to give back
 	return errors.Join(unix.Munmap(s.mem), s.file.close())
 }
@@ -144,14 +154,21 @@ func (s *Segment) guarded(f func() error) (err error) {
 	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
 	defer func() {
 		if r := recover(); r != nil {
-			if !s.isFault(r) {
-				panic(r)
-			}
-			err = corruptf("its file was truncated")
-			s.end(err)
+			err = s.faulted(r)
 		}
 	}()
 	return f()
+}
+
+// faulted ends the segment if a recovered panic is a fault in it, and otherwise
+// panics again.
+func (s *Segment) faulted(recovered any) error {
+	if !s.isFault(recovered) {
+		panic(recovered)
+	}
+	err := corruptf("its file was truncated")
+	s.end(err)
+	return err
 }
 
 func (s *Segment) isFault(recovered any) bool {

@@ -98,16 +98,17 @@ func (v *server) workerIdle() {
 // segment has ended.
 func (v *server) next() *node {
 	s := v.segment
-	for s.ended.Err() == nil {
+	for !s.hasEnded.Load() {
 		if n := v.take(); n != nil {
 			return n
 		}
-		if v.spinner.Until(v.hasWork) {
-			continue
+		if !v.spinner.Until(v.hasWork) {
+			for wanted := func() bool { return v.hasWork() || s.hasEnded.Load() }; !wanted(); {
+				s.self.requests.sleep(wanted)
+			}
 		}
-		for ready := false; !ready; {
-			s.self.requests.sleep(func() bool { return v.hasWork() || s.ended.Err() != nil })
-			ready = v.hasWork() || s.ended.Err() != nil
+		if v.claimWatched() {
+			return v.watched
 		}
 	}
 	return nil
@@ -139,8 +140,7 @@ func (v *server) take() *node {
 		}
 		if v.word++; v.word >= len(v.pending) {
 			v.word = -1
-			if v.watched != nil && v.claim(v.watched) {
-				v.last = v.watched
+			if v.claimWatched() {
 				return v.watched
 			}
 		} else if v.pending[v.word].Load() != 0 {
@@ -149,6 +149,14 @@ func (v *server) take() *node {
 		}
 	}
 	return nil
+}
+
+func (v *server) claimWatched() bool {
+	if v.watched == nil || !v.claim(v.watched) {
+		return false
+	}
+	v.last = v.watched
+	return true
 }
 
 func (v *server) claim(n *node) bool {

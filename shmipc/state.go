@@ -28,7 +28,7 @@ func (id memberID) index() int { return int(id & (1<<memberIndexBits - 1)) }
 const entryGone = 1 << 32
 
 func (v *view) alive(id memberID) bool {
-	return id != 0 && id.index() < v.Members && v.member(id.index()).entry.Load() == uint64(id)
+	return id != 0 && id.index() < len(v.members) && v.members[id.index()].entry.Load() == uint64(id)
 }
 
 // A serviceEntry is an rpc id over the member that serves it; 0 when free.

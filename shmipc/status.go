@@ -110,7 +110,7 @@ func (v *view) status(locked func(memberID) bool) Status {
 	}
 	index := map[memberID]int{}
 	for i := range v.Members {
-		m := v.member(i)
+		m := v.members[i]
 		if id := memberID(m.entry.Load() & memberIDMask); id != 0 {
 			index[id] = len(st.Owners)
 			st.Owners = append(st.Owners, OwnerStatus{ID: uint32(id), PID: int(m.pid.Load()), Alive: v.alive(id) && locked(id)})

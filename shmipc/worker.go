@@ -18,8 +18,12 @@ type worker struct {
 	// The call in hand.
 	node    *node
 	request request
-	service *service
 	turn    uint64 // the server's, if the worker kept the baton; otherwise 0
+
+	// The last look-up, which is mostly the next one too.
+	table     *services
+	serviceID uint32
+	service   *service
 }
 
 func newWorker(v *server) *worker {
@@ -74,7 +78,9 @@ func (w *worker) regainBaton() bool {
 func (w *worker) serve() {
 	v := w.server
 	w.request = w.node.request
-	w.service = v.service(w.request.id)
+	if table := v.services.Load(); table != w.table || w.request.id != w.serviceID {
+		w.table, w.serviceID, w.service = table, w.request.id, (*table)[w.request.id]
+	}
 	in, out, sound := v.segment.payload(w.node, &w.request)
 	if w.service != nil && w.service.streak.Load() < quickRuns {
 		w.turn = 0
@@ -170,8 +176,8 @@ func (w *worker) answer(r reply) {
 		}
 		step(stepDone)
 		client := state.client()
-		if state&flagMask != 0 && s.alive(client) && (state&flagAbandoned != 0 || s.batchEnded(int(w.request.slot), client)) {
-			s.member(client.index()).replies.ring()
+		if state&flagMask != 0 && s.alive(client) && (state&flagAbandoned != 0 || s.batchEnded(int(w.request.slot)-1, client)) {
+			s.members[client.index()].replies.ring()
 		}
 		return
 	}
@@ -180,7 +186,7 @@ func (w *worker) answer(r reply) {
 // batchEnded spares a sleeping client all wake-ups but the last. Each server
 // marks its own node done before it looks at the others, so one sees them all.
 func (v *view) batchEnded(slot int, client memberID) bool {
-	if slot >= v.Slots {
+	if slot < 0 || slot >= v.Slots {
 		return true
 	}
 	nodes := v.slotNodes(slot)

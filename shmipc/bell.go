@@ -30,11 +30,10 @@ const (
 
 // sleep returns when the bell rings, or sooner. It doesn't sleep if ready.
 func (b *bell) sleep(ready func() bool) {
-	// A thread in a system call keeps its processor for a while, so first let
-	// the goroutines queued there run.
-	runtime.Gosched()
-	if ready() {
-		return
+	// A thread in a system call keeps its processor for a while. With only
+	// one, nothing else would run the goroutines queued on it.
+	if runtime.GOMAXPROCS(0) == 1 {
+		runtime.Gosched()
 	}
 	b.armed.Store(1)
 	if !ready() {
@@ -54,7 +53,6 @@ func (b *bell) ring() {
 // wake has the kernel both disarm the bell and wake its sleeper. Were those two
 // steps, a ringer stopped between them would leave the sleeper deaf to all others.
 func (b *bell) wake() {
-	// It never blocks, and fails only if the file was truncated, which the
-	// next access reports.
+	// It never blocks, and fails only if the file was truncated.
 	_, _, _ = unix.RawSyscall6(unix.SYS_FUTEX, uintptr(unsafe.Pointer(b)), futexWakeOp, 1, 0, uintptr(unsafe.Pointer(b)), futexSetZero)
 }

@@ -5,6 +5,7 @@ package shmipc
 import (
 	"context"
 	"fmt"
+	"runtime"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -190,12 +191,18 @@ func (c *client) wakeSleepers() {
 			return
 		case <-c.needed:
 		}
-		for waiting := true; waiting; {
-			s.self.replies.sleep(func() (ready bool) {
-				ready, waiting = c.review()
-				waiting = waiting && !s.hasEnded.Load()
-				return ready || !waiting
+		for waiting := true; waiting && !s.hasEnded.Load(); {
+			var woke bool
+			s.self.replies.sleep(func() bool {
+				woke, waiting = c.review()
+				return woke || !waiting || s.hasEnded.Load()
 			})
+			if !woke && waiting {
+				woke, waiting = c.review()
+			}
+			if woke && waiting {
+				runtime.Gosched() // sooner than another thread could wake up to run them
+			}
 		}
 	}
 }

@@ -8,6 +8,7 @@ import (
 	"os"
 	"runtime"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -134,12 +135,16 @@ func (b *blocker) handle(context.Context, []byte, []byte) (int, error) {
 	return 0, nil
 }
 
+// stepPassed says that the process has sent its signal, and outlived it.
+var stepPassed atomic.Bool
+
 // signalAt aims at its own thread, which therefore goes no further.
 func signalAt(at protocolStep, signal syscall.Signal) func(protocolStep) {
 	send := sync.OnceFunc(func() {
 		runtime.LockOSThread()
 		defer runtime.UnlockOSThread()
 		_ = unix.Tgkill(os.Getpid(), unix.Gettid(), signal) // the parent checks that it arrived
+		stepPassed.Store(true)
 	})
 	return func(s protocolStep) {
 		if s == at {

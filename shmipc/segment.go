@@ -103,8 +103,11 @@ func (s *Segment) Close() (err error) {
 	s.closeOnce.Do(func() {
 		s.end(errClosed)
 		s.server.withdrawAll()
-		s.self.requests.wake()
-		s.self.replies.wake()
+		_ = s.guarded(func() error { // in a truncated file, sleepers time out instead
+			s.self.requests.wake()
+			s.self.replies.wake()
+			return nil
+		})
 		s.background.Wait()
 		s.users.Add(usersClosed)
 		err = s.exit()

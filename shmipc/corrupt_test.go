@@ -1,0 +1,133 @@
+//go:build linux
+
+package shmipc
+
+import (
+	"context"
+	"errors"
+	"math/rand/v2"
+	"os"
+	"testing"
+	"time"
+)
+
+func TestTruncationIsAnErrorNotAFault(t *testing.T) {
+	for _, keep := range []func(*Segment) uint64{
+		func(*Segment) uint64 { return 0 },
+		func(s *Segment) uint64 { return s.at.Data },
+	} {
+		client, server := pair(t, small)
+		other := mustOpen(t, client.cfg)
+		mustEcho(t, client, 1)
+		must(t, os.Truncate(pathOf(client.cfg), int64(keep(client))))
+		wantError(t, receive(t, callAsync(t.Context(), client, 1, 5000)), ErrCorrupt)
+		wantError(t, other.CallBatch(t.Context(), []Call{{ID: 1, Input: make([]byte, 5000)}}), ErrCorrupt)
+		wantError(t, client.Err(), ErrCorrupt)
+		_, err := Inspect(client.cfg.Dir, testName)
+		wantError(t, err, ErrCorrupt)
+		if keep(client) == 0 {
+			receive(t, server.Done())
+			wantError(t, server.Register(2, echo), ErrCorrupt)
+		}
+	}
+}
+
+func TestOverwrittenSuperblockEndsTheSegment(t *testing.T) {
+	client, server := pair(t, small)
+	stuck := newBlocker(t)
+	must(t, server.Register(2, stuck.handle))
+	result := callAsync(t.Context(), client, 2, 0)
+	receive(t, stuck.entered)
+	client.mem[20] ^= 1
+	wantError(t, receive(t, result), ErrCorrupt)
+	receive(t, server.Done())
+	stuck.release()
+	must(t, errors.Join(client.Close(), server.Close()))
+	must(t, mustOpen(t, client.cfg).Register(2, echo))
+}
+
+func TestFalseSizesAreRefused(t *testing.T) {
+	client, server := pair(t, small)
+	for _, r := range []request{
+		{inputSize: inlineSize + 1}, {outputRoom: 1 << 31}, {inputSize: 1<<32 - 1, outputRoom: 1<<32 - 1},
+		{firstBlock: uint32(small.Blocks), blocks: 1}, {firstBlock: 1<<32 - 1, blocks: 2}, {blocks: 1, inputSize: 1025},
+	} {
+		n := &client.nodes[0]
+		r.id = 1
+		n.request = r
+		n.state.Store(uint64(newNodeState(client.id, server.id, phaseRequested) | flagAsleep))
+		client.list(server.id, 0)
+		server.self.requests.ring()
+		eventually(t, "the server answers", func() bool { return n.load().phase() == phaseDone })
+		if n.reply.outcome != outcomeBadRequest {
+			t.Errorf("%+v was answered with %+v", r, n.reply)
+		}
+	}
+	for _, r := range []reply{{outcomeOK, 9}, {outcomeFailed, inlineSize + 1}, {0, 0}, {99, 0}} {
+		f := flight{server: server.id, node: &client.nodes[0], output: make([]byte, 8)}
+		f.node.reply = r
+		_, err := client.collect(&f, nil, make([]byte, 8), nil)
+		wantError(t, err, ErrCorrupt)
+	}
+}
+
+// scribbled writes a patch anywhere outside the header and data blocks of a
+// segment in use. Every operation must then return, with whatever result.
+func scribbled(t *testing.T, offset uint32, patch []byte) {
+	cfg := testConfig(t, Geometry{Members: 3, Services: 4, Slots: 2, Nodes: 4, Blocks: 8, BlockSize: 512})
+	cfg.Timeout = 5 * time.Millisecond
+	open := func() *Segment {
+		s, err := Open(context.WithoutCancel(t.Context()), testName, Config{Dir: cfg.Dir, Geometry: cfg.Geometry})
+		must(t, err)
+		return s
+	}
+	client, server := open(), open()
+	must(t, server.Register(1, echo))
+	mustEcho(t, client, 1)
+	control := client.mem[headerSize : client.at.Nodes+4*nodeSize]
+	scribble := func([]byte) { copy(control[int(offset)%len(control):], patch) }
+
+	ended := make(chan error)
+	go func() {
+		ctx, cancel := context.WithTimeout(context.Background(), 5*time.Millisecond)
+		defer cancel()
+		_ = client.CallBatch(ctx, []Call{{ID: 1, Input: make([]byte, 900)}, {ID: 1, InPlace: &InPlace{Build: scribble}}})
+		scribble(nil)
+		_ = client.CallInPlace(ctx, 1, InPlace{InputSize: 900, OutputSize: 900})
+		_, _ = client.Register(2, echo), server.Withdraw(1)
+		_, _ = Inspect(cfg.Dir, testName)
+		server.reap()
+		if s, err := Open(t.Context(), testName, cfg); err == nil {
+			_, _ = s.Call(t.Context(), 2, nil, nil)
+			_ = s.Close()
+		}
+		ended <- errors.Join(client.Close(), server.Close())
+	}()
+	must(t, receive(t, ended))
+}
+
+func TestScribblesCauseNoFaultOrHang(t *testing.T) {
+	random := rand.New(rand.NewPCG(3, 4))
+	for i := range 80 {
+		patch := randomBytes(byte(i), 1<<random.IntN(13))
+		for j := range patch {
+			patch[j] &= []byte{0, 0x07, 0xff}[i%3] // small numbers get past more checks
+		}
+		scribbled(t, random.Uint32(), patch)
+	}
+}
+
+func FuzzScribble(f *testing.F) {
+	f.Add(uint32(128), []byte{0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0xff})
+	f.Fuzz(scribbled)
+}
+
+func FuzzHeader(f *testing.F) {
+	f.Add(newLayout(small.withDefaults()).header(), int64(1<<30))
+	f.Fuzz(func(t *testing.T, raw []byte, size int64) {
+		l, err := parseHeader(raw, size)
+		if err == nil && (string(l.header()) != string(raw[:headerSize]) || int64(l.at.End) > size || l.validate() != nil) {
+			t.Errorf("accepted %x as %+v", raw, l)
+		}
+	})
+}

@@ -1,0 +1,144 @@
+package uverbs_test
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"os"
+	"runtime"
+	"strconv"
+	"syscall"
+	"testing"
+
+	"github.com/goverbs/goverbs/testenv"
+	"github.com/goverbs/goverbs/uverbs"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+func (e *end) write(text string, to work.Remote) work.Status {
+	local := e.mr.Local(0, copy(e.mr.Bytes(), text))
+	must(e.qp.PostSend([]work.Send{{Op: work.OpWrite, Flags: work.Signaled, Local: []work.Local{local}, Remote: to}}))
+	return e.next().Status
+}
+
+// growStack moves the goroutine's stack.
+func growStack(depth int) byte {
+	var frame [1024]byte
+	if frame[depth] = 1; depth == 0 {
+		return 0
+	}
+	return growStack(depth-1) + frame[depth]
+}
+
+func TestRegisteredVariableStaysInPlace(t *testing.T) {
+	a, b := newPair(t, uverbs.QPConfig{})
+	var variable [5]byte
+	mr := must(b.pd.Register(variable[:], uverbs.LocalWrite|uverbs.RemoteWrite))
+	growStack(500)
+	runtime.GC()
+	if status := a.write("moved", mr.Remote(0, 5)); status != work.Success || string(variable[:]) != "moved" {
+		t.Errorf("%s, and the variable holds %q", status, variable)
+	}
+}
+
+func TestRegionAtZeroHidesAddresses(t *testing.T) {
+	a, b := newPair(t, uverbs.QPConfig{})
+	remote := must(b.pd.RegisterAt(b.mr.Bytes(), 0, allAccess)).Remote(5000, 6)
+	if status := a.write("hidden", remote); status != work.Success || remote.Addr != 5000 || string(b.mr.Bytes()[5000:5006]) != "hidden" {
+		t.Errorf("%s, writing to %+v", status, remote)
+	}
+}
+
+func TestSlicesAreBoundsChecked(t *testing.T) {
+	a, _ := newEnds(t)
+	for _, test := range []struct {
+		offset, length int
+		valid          bool
+	}{
+		{0, regionSize, true}, {regionSize, 0, true}, {1, regionSize, false}, {regionSize + 1, 0, false},
+		{-1, 1, false}, {1, -1, false}, {1, math.MaxInt, false}, {math.MaxInt, 1, false}, {math.MinInt, 0, false}, {0, 1 << 32, false},
+	} {
+		local, sliced := a.mr.Local(test.offset, test.length), a.mr.Remote(0, regionSize).Slice(test.offset, test.length)
+		if local.Valid() != test.valid || sliced.Valid() != test.valid || !test.valid && sliced.Slice(0, 0).Valid() {
+			t.Errorf("%+v gives %+v and %+v", test, local, sliced)
+		}
+	}
+}
+
+func TestRefusedRegistrations(t *testing.T) {
+	testenv.CheckLeaks(t)
+	a, _ := newEnds(t)
+	_, err := a.pd.Alloc(0, 0)
+	wantError(t, err, errInvalid, "at least one byte")
+	_, err = a.pd.Register(nil, 0)
+	wantError(t, err, errInvalid, "at least one byte")
+	_, err = a.pd.Alloc(1, uverbs.RemoteWrite)
+	wantError(t, err, errInvalid, "LocalWrite")
+	_, err = a.pd.RegisterAt(a.mr.Bytes(), 1, 0)
+	wantError(t, err, errInvalid, "iova")
+
+	readOnly := must(syscall.Mmap(-1, 0, 4096, syscall.PROT_READ, syscall.MAP_PRIVATE|syscall.MAP_ANONYMOUS))
+	defer func() { check(t, syscall.Munmap(readOnly)) }()
+	_, err = a.pd.Register(readOnly, uverbs.LocalWrite)
+	wantError(t, err, syscall.EFAULT, "read-only")
+}
+
+var overMemlock = testenv.NewRole("over-memlock", func(args []string) error {
+	pd := must(must(uverbs.Open(args[0])).AllocPD())
+	size := must(strconv.Atoi(args[1]))
+	for range 2 {
+		if _, err := pd.Alloc(size, 0); err != nil {
+			refusal, ok := errors.AsType[*uverbs.MemlockError](err)
+			if !ok {
+				return err
+			}
+			_, err = fmt.Fprintln(os.Stdout, refusal)
+			return err
+		}
+	}
+	return errors.New("the limit didn't bind")
+})
+
+func TestMemlockErrorGivesNeedLimitAndRemedy(t *testing.T) {
+	device, _ := testenv.Devices()
+	for limit, want := range map[int64]string{
+		1 << 20: "cannot lock 786432 bytes on top of 786432, with a memlock limit of 1048576: raise it with `ulimit -l`",
+		-1:      "cannot lock 786432 bytes on top of 0, with a memlock limit of 0: raise it with `ulimit -l`",
+	} {
+		got := testenv.Run(t, testenv.Command{Role: overMemlock, Args: []string{device.Name, "786432"}, NonRoot: true, Memlock: limit}).Stdout
+		if len(got) < len(want) || got[:len(want)] != want {
+			t.Errorf("got %q, want %q", got, want)
+		}
+	}
+}
+
+func TestSetAccess(t *testing.T) {
+	a, b := newPair(t, uverbs.QPConfig{})
+	err := b.mr.SetAccess(uverbs.LocalWrite)
+	if b.context.Device().Driver == "rxe" && testenv.Kernel() == "6.1" {
+		wantError(t, err, errors.ErrUnsupported)
+		return
+	}
+	check(t, err)
+	if status := a.write("denied", b.mr.Remote(0, 6)); status != work.RemoteAccess {
+		t.Errorf("the write gave %s", status.String())
+	}
+}
+
+func TestRegionUnderAWindowStaysOpen(t *testing.T) {
+	testenv.CheckLeaks(t)
+	a, b := newPair(t, uverbs.QPConfig{})
+	window, err := b.pd.AllocMW(uverbs.MWType1)
+	if b.context.Attr().MaxMW == 0 {
+		wantError(t, err, errors.ErrUnsupported)
+		return
+	}
+	remote := must(b.qp.PostBind(window, uverbs.Bind{ID: 1, Flags: work.Signaled, Range: b.mr.Local(8, 4), Access: uverbs.RemoteWrite}))
+	wantCompletion(t, b.next(), 1, work.OpBind, work.Success)
+	wantError(t, b.mr.Close(), errInvalid, "bound memory window")
+	if status := a.write("open", remote); status != work.Success || string(b.mr.Bytes()[8:12]) != "open" {
+		t.Errorf("the write gave %s", status.String())
+	}
+	check(t, window.Close())
+	check(t, b.mr.Close())
+}

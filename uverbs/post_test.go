@@ -1,0 +1,210 @@
+package uverbs_test
+
+import (
+	"context"
+	"errors"
+	"testing"
+
+	"github.com/goverbs/goverbs/testenv"
+	"github.com/goverbs/goverbs/uverbs"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+func TestBadRequestsAreRefusedAndHarmNothing(t *testing.T) {
+	a, b := newPair(t, uverbs.QPConfig{InlineSize: 16})
+	eight, remote := []work.Local{a.mr.Local(0, 8)}, b.mr.Remote(0, 16)
+	for text, request := range map[string]work.Send{
+		"no such operation":          {Op: work.OpRecv},
+		"operation 200":              {Op: 200},
+		"unknown flags":              {Flags: 0x80, Local: eight},
+		"both Local and Inline":      {Local: eight, Inline: []byte("x")},
+		"but InlineSize is":          {Inline: make([]byte, 4096)},
+		"only sends and writes":      {Op: work.OpRead, Inline: []byte("x"), Remote: remote},
+		"Local has 40 slices":        {Local: make([]work.Local, 40)},
+		"Local[0] was cut outside":   {Local: []work.Local{a.mr.Local(regionSize-1, 2)}},
+		"Remote was cut outside":     {Op: work.OpWrite, Local: eight, Remote: remote.Slice(9, 8)},
+		"8 bytes, but Remote only 7": {Op: work.OpRead, Local: eight, Remote: remote.Slice(0, 7)},
+		"one Local of 8 bytes":       {Op: work.OpFetchAdd, Remote: remote},
+		"must be a multiple of 8":    {Op: work.OpCompareSwap, Local: eight, Remote: remote.Slice(4, 8)},
+		"no other takes one":         {Local: eight, Dest: &work.Dest{}},
+		"it carries no data":         {Op: work.OpInvalidate, Local: eight},
+	} {
+		good := work.Send{ID: 7, Op: work.OpWrite, Flags: work.Signaled, Local: eight, Remote: remote}
+		n, err := a.qp.PostSend([]work.Send{good, request, good})
+		wantError(t, err, work.ErrInvalid, "request 1", text)
+		if n != 1 {
+			t.Fatalf("%s: posted %d", text, n)
+		}
+		wantCompletion(t, a.next(), 7, work.OpWrite, work.Success)
+	}
+	_, err := a.qp.PostRecv([]work.Recv{{Local: []work.Local{a.mr.Local(-1, 1)}}})
+	wantError(t, err, work.ErrInvalid, "cut outside")
+	check(t, deliver(a, b, "unharmed"))
+}
+
+func TestPostNeedsTheRightState(t *testing.T) {
+	a, _ := newEnds(t)
+	qp := a.makeQP(uverbs.QPConfig{}).qp
+	_, err := qp.PostRecv([]work.Recv{{}})
+	wantError(t, err, uverbs.ErrState, "RESET")
+	check(t, qp.Modify(uverbs.QPAttr{State: uverbs.StateInit, Port: 1}, uverbs.AttrState|uverbs.AttrPort|uverbs.AttrAccess|uverbs.AttrPKeyIndex))
+	a.recv(1)
+	_, err = qp.PostSend([]work.Send{{}})
+	wantError(t, err, uverbs.ErrState, "INIT", "RTS")
+}
+
+func TestOnlyAPolledCompletionFreesSendSlots(t *testing.T) {
+	a, b := newPair(t, uverbs.QPConfig{SendDepth: 4})
+	depth := a.qp.Config().SendDepth
+	writes := make([]work.Send, depth+1)
+	for i := range writes {
+		writes[i] = work.Send{ID: uint64(i), Op: work.OpWriteImm, Remote: b.mr.Remote(0, 0)}
+	}
+	writes[depth-1].Flags = work.Signaled
+	for range 3 {
+		must(b.qp.PostRecv(make([]work.Recv, depth)))
+		if n, err := a.qp.PostSend(writes); n != depth || !errors.Is(err, work.ErrQueueFull) {
+			t.Fatalf("posted %d, %v", n, err)
+		}
+		for range depth {
+			wantCompletion(t, b.next(), 0, work.OpRecvWriteImm, work.Success)
+		}
+		if n, err := a.qp.PostSend(writes); n != 0 || !errors.Is(err, work.ErrQueueFull) {
+			t.Fatalf("posted %d more, %v, although nothing was polled", n, err)
+		}
+		wantCompletion(t, a.next(), uint64(depth-1), work.OpWriteImm, work.Success)
+	}
+}
+
+func TestCQCannotOverrun(t *testing.T) {
+	a, b := newEnds(t)
+	a.cq = must(a.context.CreateCQ(uverbs.CQConfig{Entries: 7}))
+	check(t, connect(a.makeQP(uverbs.QPConfig{}), b.makeQP(uverbs.QPConfig{})))
+	capacity := a.cq.Capacity()
+	if n, err := a.qp.PostRecv(make([]work.Recv, 20)); n != capacity || !errors.Is(err, work.ErrCQFull) || !errors.Is(err, work.ErrQueueFull) {
+		t.Fatalf("posted %d of %d, %v", n, capacity, err)
+	}
+	_, err := a.qp.PostSend([]work.Send{{}})
+	wantError(t, err, work.ErrCQFull)
+
+	check(t, moveTo(a.qp, uverbs.StateError))
+	wantError(t, a.cq.Resize(capacity-1), errInvalid, "outstanding")
+	check(t, a.cq.Resize(100))
+	must(a.qp.PostRecv([]work.Recv{{ID: 1}}))
+	for range capacity {
+		wantCompletion(t, a.next(), 0, work.OpRecv, work.Flushed)
+	}
+	wantCompletion(t, a.next(), 1, work.OpRecv, work.Flushed)
+}
+
+func TestClosingAQPRemovesOnlyItsCompletions(t *testing.T) {
+	a, b := newEnds(t)
+	var qps [2]*uverbs.QP
+	for i := range qps {
+		check(t, connect(a.makeQP(uverbs.QPConfig{}), b.makeQP(uverbs.QPConfig{})))
+		check(t, moveTo(a.qp, uverbs.StateError))
+		qps[i] = a.qp
+	}
+	for id := range uint64(10) {
+		must(qps[id%2].PostRecv([]work.Recv{{ID: id}}))
+	}
+	check(t, qps[0].Close())
+	a.makeQP(uverbs.QPConfig{}) // takes over the handle
+	for id := uint64(1); id < 10; id += 2 {
+		wantCompletion(t, a.next(), id, work.OpRecv, work.Flushed)
+	}
+	wantEmpty(t, a.cq)
+	check(t, a.cq.Resize(1))
+}
+
+func TestDataPathAllocatesNothing(t *testing.T) {
+	a, b := newEnds(t)
+	b.cq = must(b.context.CreateCQ(uverbs.CQConfig{Spin: -1}))
+	config := uverbs.QPConfig{InlineSize: 8}
+	check(t, connect(a.makeQP(config), b.makeQP(config)))
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	allocations := testing.AllocsPerRun(100, func() {
+		var completions [2]work.Completion
+		must(b.qp.PostRecv([]work.Recv{{Local: []work.Local{b.mr.Local(0, 64)}}}))
+		must(a.qp.PostSend([]work.Send{
+			{Op: work.OpWrite, Local: []work.Local{a.mr.Local(0, 64)}, Remote: b.mr.Remote(64, 64)},
+			{Flags: work.Signaled, Inline: []byte("inline")},
+		}))
+		must(b.cq.Wait(ctx, completions[:]))
+		must(a.cq.Wait(ctx, completions[:]))
+		must(a.cq.Poll(completions[:]))
+		check(t, completions[0].Err())
+	})
+	if allocations != 0 {
+		t.Errorf("a round of posts, polls and waits allocates %v times", allocations)
+	}
+}
+
+func TestDatagramReply(t *testing.T) {
+	first, second := testenv.Devices()
+	for _, sources := range [][2]uverbs.Selector{{{Source: first.IPv4}, {Source: second.IPv4}}, {{Source: first.IPv6}, {Source: second.IPv6}}} {
+		a, b := newPair(t, uverbs.QPConfig{Type: uverbs.UD, InlineSize: 8})
+		a.address, b.address = must(uverbs.Choose(sources[0])), must(uverbs.Choose(sources[1]))
+		there := must(a.pd.CreateAH(must(a.context.PathTo(a.endpoint(), b.endpoint())))).Dest(b.qp.Number(), testQKey)
+		a.recv(1)
+		b.recv(2)
+		must(a.qp.PostSend([]work.Send{{Dest: there, Inline: []byte("ping")}}))
+
+		asked := b.next()
+		path := must(b.context.ReplyPath(1, asked, b.mr.Bytes()))
+		if path.GID != a.address.GID || int(path.SourceGIDIndex) != b.address.GIDIndex {
+			t.Fatalf("the way back from %+v is %+v", b.address, path)
+		}
+		must(b.qp.PostSend([]work.Send{{Dest: must(b.pd.CreateAH(path)).Dest(asked.SourceQPN, testQKey), Inline: []byte("pong")}}))
+		if got := string(a.mr.Bytes()[work.GRHSize:a.next().Length]); got != "pong" {
+			t.Errorf("got %q", got)
+		}
+
+		_, err := a.qp.PostSend([]work.Send{{Dest: there, Local: []work.Local{a.mr.Local(0, int(a.address.MTU)+1)}}})
+		wantError(t, err, work.ErrInvalid, "longest UD message")
+		_, err = a.qp.PostSend([]work.Send{{}})
+		wantError(t, err, work.ErrInvalid, "needs a Dest")
+	}
+}
+
+func TestWhatRXELacksIsUnsupported(t *testing.T) {
+	a, _ := newEnds(t)
+	if a.context.Device().Driver != "rxe" {
+		t.Skip("the device is not Soft-RoCE")
+	}
+	for _, kind := range []uverbs.QPType{uverbs.XRC, uverbs.RawPacket} {
+		_, err := a.pd.CreateQP(uverbs.QPConfig{Type: kind, SendCQ: a.cq})
+		wantError(t, err, errors.ErrUnsupported, kind.String())
+	}
+	_, err := a.makeQP(uverbs.QPConfig{}).qp.CreateFlow(uverbs.FlowRule{})
+	wantError(t, err, errors.ErrUnsupported)
+	_, err = a.pd.RegisterDMABuf(0, 0, 4096, 0, uverbs.LocalWrite)
+	wantError(t, err, errors.ErrUnsupported)
+	_, err = a.pd.Alloc(4096, uverbs.OnDemand)
+	wantError(t, err, errors.ErrUnsupported)
+}
+
+func TestSizesPastTheLimitsAreRefused(t *testing.T) {
+	a, b := newEnds(t)
+	for text, config := range map[string]uverbs.QPConfig{
+		"SendCQ is required":   {},
+		"another Context":      {SendCQ: b.cq},
+		"SendSGE is 128":       {SendCQ: a.cq, SendSGE: 128},
+		"RecvDepth is 1073741": {SendCQ: a.cq, RecvDepth: 1 << 30},
+		"InlineSize":           {SendCQ: a.cq, InlineSize: 1 << 15},
+	} {
+		_, err := a.pd.CreateQP(config)
+		wantError(t, err, errInvalid, text)
+	}
+	_, err := a.context.CreateCQ(uverbs.CQConfig{Entries: 1 << 32})
+	wantError(t, err, errInvalid, "Entries")
+}
+
+func TestOneWayQueuePairs(t *testing.T) {
+	a, b := newEnds(t)
+	check(t, connect(a.makeQP(uverbs.QPConfig{RecvDepth: -1}), b.makeQP(uverbs.QPConfig{SendDepth: -1})))
+	check(t, deliver(a, b, "one way"))
+	_, err := a.qp.PostRecv([]work.Recv{{}})
+	wantError(t, err, work.ErrQueueFull)
+}

@@ -291,7 +291,7 @@ func (l *lane) reconnect(pauseFirst bool) {
 	l.connecting = true
 	l.running.Go(func() {
 		if pauseFirst {
-			l.pause(l.ctx, 0)
+			l.client.endpoint.pause(l.ctx, 0)
 		}
 		if err := l.connect(l.ctx); err != nil {
 			l.mu.Lock()
@@ -304,22 +304,32 @@ func (l *lane) reconnect(pauseFirst bool) {
 
 // connect makes a round of attempts. It takes the lock.
 func (l *lane) connect(ctx context.Context) error {
-	e := &l.client.endpoint
-	for attempt := 0; ; attempt++ {
+	return l.client.endpoint.keepConnecting(ctx, func() error {
 		c, err := l.dialOnce(ctx)
 		if err == nil {
 			l.adopt(c)
 			return nil
 		}
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		l.dialErr = err
+		return err
+	})
+}
+
+// keepConnecting repeats an attempt to connect as the retry settings say.
+func (e *endpoint) keepConnecting(ctx context.Context, try func() error) error {
+	for attempt := 0; ; attempt++ {
+		err := try()
+		if err == nil {
+			return nil
+		}
 		e.counters.connectFailures.Add(1)
 		e.log.Debug("rpc: connecting failed", "attempt", attempt+1, "error", err)
-		l.mu.Lock()
-		l.dialErr = err
-		l.mu.Unlock()
 		if attempt >= *e.rdma.ConnectRetries || permanent(err) {
 			return err
 		}
-		if l.pause(ctx, attempt); ctx.Err() != nil {
+		if e.pause(ctx, attempt); ctx.Err() != nil {
 			if errors.Is(err, ctx.Err()) {
 				return err
 			}
@@ -331,12 +341,12 @@ func (l *lane) connect(ctx context.Context) error {
 // permanent tells whether connecting again is sure to fail in the same way.
 func permanent(err error) bool {
 	_, misconfigured := errors.AsType[*ConfigError](err)
-	return misconfigured || errors.Is(err, errProtocol) || errors.Is(err, errors.ErrUnsupported)
+	return misconfigured || errors.Is(err, ErrBadURL) || errors.Is(err, errProtocol) || errors.Is(err, errors.ErrUnsupported)
 }
 
 // pause backs off, with jitter so that a server's clients don't return in step.
-func (l *lane) pause(ctx context.Context, attempt int) {
-	d := time.Duration(l.client.endpoint.rdma.ConnectRetryInterval)
+func (e *endpoint) pause(ctx context.Context, attempt int) {
+	d := time.Duration(e.rdma.ConnectRetryInterval)
 	for ; attempt > 0 && d < maxRetryInterval; attempt-- {
 		d = min(2*d, maxRetryInterval)
 	}

@@ -13,6 +13,8 @@ import (
 	"time"
 
 	"go.uber.org/goleak"
+
+	"github.com/goverbs/goverbs/internal/nldev"
 )
 
 // CheckLeaks fails the test if, after its other cleanups, the process holds
@@ -58,7 +60,7 @@ func findLeaks(before []string) error {
 // holdings describes each thing that the process holds.
 func holdings() ([]string, error) {
 	var all []string
-	for _, list := range []func() ([]string, error){descriptors, mappings, pinned} {
+	for _, list := range []func() ([]string, error){descriptors, mappings, pinned, rdmaObjects} {
 		held, err := list()
 		if err != nil {
 			return nil, err
@@ -100,4 +102,29 @@ func pinned() ([]string, error) {
 		}
 	}
 	return nil, err
+}
+
+func rdmaObjects() ([]string, error) {
+	conn, err := nldev.Dial()
+	if err != nil {
+		return nil, err
+	}
+	defer conn.Close()
+	devices, err := conn.Devices()
+	if err != nil {
+		return nil, err
+	}
+	var held []string
+	for _, d := range devices {
+		objects, err := conn.Objects(d.Index)
+		if err != nil {
+			return nil, err
+		}
+		for _, o := range objects {
+			if o.PID == os.Getpid() {
+				held = append(held, fmt.Sprintf("%s on %s", o.Kind, d.Name))
+			}
+		}
+	}
+	return held, nil
 }

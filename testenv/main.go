@@ -154,7 +154,7 @@ func runSelf(ctx context.Context, cfg guest.Config, limit time.Duration, args []
 	cfg.Writable = slices.Compact(cfg.Writable)
 	cfg.Args = append([]string{self}, args...)
 	cfg.Env = slices.Concat(os.Environ(), []string{"PATH=" + os.Getenv("PATH") + ":/usr/sbin:/sbin"}, env)
-	if err := guest.Fetch(ctx, cfg.Kernel); err != nil {
+	if err := guest.Fetch(ctx, cfg); err != nil {
 		return 0, err
 	}
 	if limit > 0 {

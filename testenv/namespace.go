@@ -87,7 +87,9 @@ func visit(enter func() (netns.NsHandle, error), f func() error) (err error) {
 		runtime.UnlockOSThread()
 	}()
 	away, err := enter()
-	defer away.Close()
+	if away.IsOpen() {
+		defer away.Close()
+	}
 	if err != nil {
 		return fmt.Errorf("enter a network namespace: %w", err)
 	}

@@ -36,7 +36,7 @@ func main() {
 	flag.Parse()
 	switch {
 	case *fetch:
-		if err := guest.Fetch(context.Background(), os.Getenv("GOVERBS_KERNEL")); err != nil {
+		if err := guest.Fetch(context.Background(), guest.Config{Kernel: os.Getenv("GOVERBS_KERNEL")}); err != nil {
 			fmt.Fprintln(os.Stderr, "testenv:", err)
 			os.Exit(1)
 		}

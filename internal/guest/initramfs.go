@@ -11,66 +11,81 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/cavaliergopher/cpio"
 )
 
-// initScript returns the guest's first process. It runs the program with the
-// host's files as its root, then ends both output streams with a trailer.
-func initScript(cfg *Config, k *kernel, trailer string) string {
+// initScript returns the guest's first process. It is the same for every
+// program, so that a snapshot can stand in for it: it loads the modules, says
+// that it is ready, and runs the job script that arrives on the job port.
+func initScript(modules []string) string {
+	return fmt.Sprintf(`#!/bin/busybox sh
+set -e
+export PATH=/bin
+/bin/busybox --install -s /bin
+mount -t devtmpfs dev /dev
+for module in %s; do insmod /$module; done
+for port in $(seq %d); do
+	until [ -e /dev/vport*p$port ]; do usleep 10000; done
+done
+exec 3<>$(echo /dev/vport*p%d)
+echo >&3
+read -r size <&3
+head -c $size <&3 >/job
+. /job
+`, strings.Join(modules, " "), portCount, jobPort+1)
+}
+
+// jobScript runs the program with the host's files as its root, then ends both
+// output streams with the trailer.
+func jobScript(cfg *Config, trailer string) string {
 	var s strings.Builder
 	line := func(format string, args ...any) { fmt.Fprintf(&s, format+"\n", args...) }
-	line("#!/bin/busybox sh")
-	line("set -e")
-	line("export PATH=/bin")
-	line("mount() { busybox mount \"$@\"; }")
-	line("mount -t devtmpfs dev /dev")
-	line("mount -t sysfs sys /sys")
-	for _, file := range cfg.moduleFiles(k) {
-		line("busybox insmod /%s", file)
-	}
+	device := func(port int) string { return fmt.Sprintf("$(echo /dev/vport*p%d)", port+1) }
 	const over9p = "mount -t 9p -o trans=virtio,version=9p2000.L,msize=512000"
-	line("%s,ro,cache=loose share0 /host", over9p)
-	for i, dir := range cfg.Writable {
-		line("%s,cache=mmap share%d %s", over9p, i+1, quote("/host"+dir))
+	line("date -s @%d >/dev/null", time.Now().Unix())
+	line("%s,ro,cache=loose readonly /host", over9p)
+	if len(cfg.Writable) > 0 {
+		line("%s,cache=mmap writable /writable", over9p)
+	}
+	for _, dir := range cfg.Writable {
+		line("mount --bind %s %s", quote("/writable"+dir), quote("/host"+dir))
 	}
 	line(`cd /host
 mount -t proc proc proc
 mount -t sysfs sys sys
 mount -t devtmpfs dev dev
 mount -t tmpfs -o mode=755,size=75%% run run
-busybox mkdir -p dev/shm dev/pts .%[1]s
-busybox mkdir -m 1777 .%[2]s
+mkdir -p dev/shm dev/pts .%[1]s
+mkdir -m 1777 .%[2]s
 mount -t tmpfs shm dev/shm
 mount -t devpts -o ptmxmode=666 pts dev/pts
-busybox ln -s /proc/self/fd dev/fd
-busybox ln -s fd/0 dev/stdin
-busybox ln -s fd/1 dev/stdout
-busybox ln -s fd/2 dev/stderr
-busybox cp /modules.dep .%[1]s/
-echo /bin/true >proc/sys/kernel/modprobe
-for port in 1 2 3 4; do
-	until [ -e /dev/vport*p$port ]; do busybox usleep 10000; done
-done
-busybox ln -s /dev/vport*p4 .%[3]s
-exec 4>$(echo /dev/vport*p2) 5>$(echo /dev/vport*p3)
-set +e`, StateDir, TempDir, ControlPort)
+ln -s /proc/self/fd dev/fd
+ln -s fd/0 dev/stdin
+ln -s fd/1 dev/stdout
+ln -s fd/2 dev/stderr
+cp /modules.dep .%[1]s/
+echo /bin/true >proc/sys/kernel/modprobe`, StateDir, TempDir)
+	line("ln -s %s .%s", device(controlPort), ControlPort)
+	line("exec 3>&- 4>%s 5>%s", device(stdoutPort), device(stderrPort))
+	line("set +e")
 	stdin := "/dev/null"
 	if cfg.Stdin != nil {
-		stdin = "$(echo /dev/vport*p1)"
+		stdin = device(stdinPort)
 	}
 	env := slices.Concat(cfg.Env, []string{"TMPDIR=" + TempDir, "GOTMPDIR=" + TempDir})
-	run := slices.Concat([]string{"/bin/sh", "-c", `cd "$0" && exec /usr/bin/env -i -- "$@"`, cfg.Dir}, env, cfg.Args)
+	run := slices.Concat([]string{"/usr/bin/env", "-i", "-C", cfg.Dir, "--"}, env, cfg.Args)
 	for i := range run {
 		run[i] = quote(run[i])
 	}
-	line("busybox chroot . %s <%s >&4 2>&5 4>&- 5>&-", strings.Join(run, " "), stdin)
+	line("chroot . %s <%s >&4 2>&5 4>&- 5>&-", strings.Join(run, " "), stdin)
 	line("status=$?")
 	if len(cfg.Writable) > 0 {
-		line("busybox sync")
+		line("sync")
 	}
 	line("echo %[1]s$status >&4; echo %[1]s$status >&5", trailer)
-	line("busybox sleep 1000000")
+	line("sleep 1000000")
 	return s.String()
 }
 
@@ -96,7 +111,7 @@ func (cfg *Config) moduleFiles(k *kernel) []string {
 	return files
 }
 
-func writeInitramfs(f *os.File, cfg *Config, k *kernel, trailer string) error {
+func writeInitramfs(f *os.File, cfg *Config, k *kernel) error {
 	busybox, err := staticBusybox()
 	if err != nil {
 		return err
@@ -110,7 +125,7 @@ func writeInitramfs(f *os.File, cfg *Config, k *kernel, trailer string) error {
 		_, err := archive.Write(data)
 		return err
 	}
-	for _, dir := range []string{"bin", "dev", "sys", "host"} {
+	for _, dir := range []string{"bin", "dev", "host", "writable"} {
 		if err := add(dir, cpio.TypeDir, nil); err != nil {
 			return err
 		}
@@ -128,7 +143,7 @@ func writeInitramfs(f *os.File, cfg *Config, k *kernel, trailer string) error {
 			return err
 		}
 	}
-	return errors.Join(add("init", cpio.TypeReg, []byte(initScript(cfg, k, trailer))), archive.Close(), buffered.Flush())
+	return errors.Join(add("init", cpio.TypeReg, []byte(initScript(cfg.moduleFiles(k)))), archive.Close(), buffered.Flush())
 }
 
 func staticBusybox() (string, error) {

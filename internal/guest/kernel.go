@@ -48,10 +48,18 @@ const (
 	imageFile    = "image"
 )
 
-// Fetch puts the named kernel in the cache, so that no boot has to wait for it.
-func Fetch(ctx context.Context, name string) error {
-	_, err := findKernel(ctx, name)
-	return err
+// Fetch puts a guest's kernel in the cache, and its snapshot if there is to be
+// one, so that no guest has to wait for them.
+func Fetch(ctx context.Context, cfg Config) error {
+	k, err := findKernel(ctx, cfg.Kernel)
+	if err != nil || !cfg.suitsSnapshot() {
+		return err
+	}
+	snapshot, err := openSnapshot(ctx, &cfg, k)
+	if err != nil {
+		return err
+	}
+	return snapshot.Close()
 }
 
 func findKernel(ctx context.Context, name string) (*kernel, error) {

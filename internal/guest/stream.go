@@ -7,10 +7,10 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"os"
 	"strconv"
 
 	"golang.org/x/sys/unix"
-	"os"
 )
 
 // copyUntilTrailer copies r to w up to the trailer, and returns the exit status

@@ -1,0 +1,55 @@
+//go:build linux
+
+package guest
+
+import (
+	"bytes"
+	"errors"
+	"strings"
+	"testing"
+	"testing/iotest"
+)
+
+func FuzzCopyUntilTrailer(f *testing.F) {
+	const trailer = "@END"
+	for _, seed := range []string{"", "text\n", "@", "@EN@E@", "\x00\xff@EN"} {
+		f.Add(seed, uint8(3))
+	}
+	f.Fuzz(func(t *testing.T, output string, status uint8) {
+		if strings.Contains(output, trailer) {
+			t.Skip()
+		}
+		var got bytes.Buffer
+		whole := output + trailer + string('0'+rune(status%10)) + "\nlater"
+		n, err := copyUntilTrailer(&got, iotest.OneByteReader(strings.NewReader(whole)), []byte(trailer))
+		if got.String() != output || n != int(status%10) || err != nil {
+			t.Errorf("from %q came %q, %d, %v", whole, &got, n, err)
+		}
+		got.Reset()
+		if _, err := copyUntilTrailer(&got, strings.NewReader(output), []byte(trailer)); got.String() != output || !errors.Is(err, errStopped) {
+			t.Errorf("without a trailer, from %q came %q, %v", output, &got, err)
+		}
+	})
+}
+
+func FuzzPayload(f *testing.F) {
+	image := make([]byte, 0x500)
+	copy(image[0x202:], "HdrS")
+	copy(image[0x400:], "\xfd7zXZ")
+	image[0x1f1], image[0x24c] = 1, 20
+	if packed, ext := payload(image); len(packed) != 16 || ext != ".xz" {
+		f.Errorf("found %q in a %q payload", packed, ext)
+	}
+	f.Add(image)
+	f.Fuzz(func(t *testing.T, image []byte) {
+		if packed, ext := payload(image); (packed == nil) != (ext == "") {
+			t.Errorf("found %q in a %q payload", packed, ext)
+		}
+	})
+}
+
+func TestUnknownKernel(t *testing.T) {
+	if err := Fetch(t.Context(), Config{Kernel: "5.4"}); err == nil || !strings.Contains(err.Error(), "none of 6.1, 6.12, host") {
+		t.Errorf("got %v", err)
+	}
+}

@@ -193,7 +193,6 @@ func AddDevice(t testing.TB) Device {
 		return withLink(d.Netdev, netlink.LinkDel)
 	})
 	must(t, d.create())
-	must(t, awaitForwarding(d.slot()))
 	return d
 }
 

@@ -124,7 +124,7 @@ func (d Device) Unplug(t testing.TB) (plug func()) {
 	needWire(t)
 	port := wirePort(d.slot())
 	plug = sync.OnceFunc(func() {
-		if err := errors.Join(onWirePort(port, netlink.LinkSetUp), d.awaitPort(true), awaitForwarding(d.slot())); err != nil {
+		if err := errors.Join(onWirePort(port, netlink.LinkSetUp), d.awaitPort(true), d.awaitCarrier()); err != nil {
 			t.Error("testenv:", err)
 		}
 	})

@@ -33,8 +33,7 @@ func NewNamespace(t testing.TB) *Namespace {
 	undo(t, func() error { return netns.DeleteNamed(ns.name) })
 	must(t, ns.Do(func() error { return plugIn(d.Netdev, d.slot()) }))
 	undo(t, func() error { return ns.Do(func() error { return withLink(d.Netdev, netlink.LinkDel) }) })
-	must(t, ns.Do(func() error { return errors.Join(linkUp("lo"), d.configure()) }))
-	must(t, awaitForwarding(d.slot()))
+	must(t, ns.Do(func() error { return errors.Join(linkUp("lo"), d.configure(), d.awaitCarrier()) }))
 	return ns
 }
 
@@ -42,16 +41,16 @@ func NewNamespace(t testing.TB) *Namespace {
 // that it starts run outside. f must not call t.Fatal.
 func (ns *Namespace) Do(f func() error) error { return inNamespace(ns.name, f) }
 
-func awaitForwarding(slot int) error {
+// awaitCarrier waits until both ends of d's cable pass packets.
+func (d Device) awaitCarrier() error {
+	isUp := func(link netlink.Link) error {
+		if link.Attrs().OperState != netlink.OperUp {
+			return errors.New("it does not come up")
+		}
+		return nil
+	}
 	return poll(patience, func() error {
-		return onWire(func() error {
-			return withLink(wirePort(slot), func(port netlink.Link) error {
-				if port.Attrs().OperState != netlink.OperUp {
-					return errors.New("it does not come up")
-				}
-				return nil
-			})
-		})
+		return errors.Join(withLink(d.Netdev, isUp), onWirePort(wirePort(d.slot()), isUp))
 	})
 }
 

@@ -252,7 +252,7 @@ func (d Device) create() error {
 	if err := d.configure(); err != nil {
 		return err
 	}
-	if err := d.routeIPv6(); err != nil {
+	if err := errors.Join(d.routeIPv6(), d.awaitCarrier()); err != nil {
 		return err
 	}
 	return d.addRxe()

@@ -1,0 +1,59 @@
+//go:build linux
+
+package testenv
+
+import (
+	"fmt"
+	"os"
+	"strings"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+// A recorder is a test whose errors are kept rather than reported.
+type recorder struct {
+	testing.TB
+	errors string
+}
+
+func (r *recorder) Error(args ...any) { r.errors += fmt.Sprint(args...) }
+
+func TestLeaksAreFound(t *testing.T) {
+	defer func(was time.Duration) { leakPatience = was }(leakPatience)
+	leakPatience = 0
+	outer := t
+	var r recorder
+	t.Run("leak", func(t *testing.T) {
+		r.TB = t
+		CheckLeaks(&r)
+		f, err := os.Open(os.DevNull)
+		must(t, err)
+		undo(outer, f.Close)
+		memory, err := unix.Mmap(-1, 0, 4096, unix.PROT_READ, unix.MAP_SHARED|unix.MAP_ANON)
+		must(t, err)
+		undo(outer, func() error { return unix.Munmap(memory) })
+		go func() { <-outer.Context().Done() }()
+		leakVerbs(outer)
+	})
+	for _, want := range []string{"descriptor of /dev/null", "mapping", "TestLeaksAreFound.func", "PD on rxe0", "MR on rxe0", "pinned"} {
+		if !strings.Contains(r.errors, want) {
+			t.Errorf("%q is missing from the report:\n%s", want, r.errors)
+		}
+	}
+}
+
+// leakVerbs holds a registration on the first device until t ends.
+func leakVerbs(t *testing.T) {
+	a, _ := Devices()
+	device, err := uverbs.Open(a.Name)
+	must(t, err)
+	undo(t, device.Close)
+	pd, err := device.AllocPD()
+	must(t, err)
+	_, err = pd.Alloc(4096, 0)
+	must(t, err)
+}

@@ -1,0 +1,223 @@
+package stream
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/netip"
+	"os"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/goverbs/goverbs/rdmacm/stream/internal/wire"
+)
+
+// Addr is the address of a Conn or a Listener.
+type Addr struct{ netip.AddrPort }
+
+// Network returns "rdma".
+func (Addr) Network() string { return network }
+
+const network = "rdma"
+
+// Conn is a byte stream over an RC queue pair. It is a [net.Conn].
+type Conn struct {
+	link   *link
+	config *Config
+
+	// Each is held for a whole call, and lets its holder copy to or from a
+	// ring without mu. Close takes both before it unmaps the rings.
+	readTurn, writeTurn sync.Mutex
+
+	mu               sync.Mutex
+	readers, writers gate
+	flow             wire.Flow
+	sending          int   // requests on the send queue
+	failure          error // why the link has stopped
+	closed           bool
+	keepAlive        *time.Timer
+
+	pumping sync.WaitGroup
+	closing sync.Once
+}
+
+var _ net.Conn = (*Conn)(nil)
+
+// Read returns [io.EOF] after the peer's CloseWrite or Close. If the connection
+// ends without either, it returns what has arrived and then an error.
+func (c *Conn) Read(p []byte) (int, error) {
+	c.readTurn.Lock()
+	defer c.readTurn.Unlock()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for n := 0; ; {
+		offset, length := c.flow.Readable()
+		switch {
+		case n > 0 && (n == len(p) || length == 0 || c.closed):
+			return n, nil
+		case c.closed:
+			return 0, c.opError("read", net.ErrClosed)
+		case n == 0 && c.readers.expired:
+			return 0, c.opError("read", os.ErrDeadlineExceeded)
+		case len(p) == 0:
+			return 0, nil
+		case length > 0:
+			length = c.copy(p[n:], c.link.in[offset:offset+length])
+			c.flow.Consumed(length)
+			c.flush()
+			n += length
+		case c.flow.PeerFinished():
+			return 0, io.EOF
+		case c.failure != nil:
+			return 0, c.opError("read", c.failure)
+		default:
+			c.readers.Wait()
+		}
+	}
+}
+
+// Write returns once all of p is on its way. It waits while the peer's buffer is full.
+func (c *Conn) Write(p []byte) (int, error) {
+	c.writeTurn.Lock()
+	defer c.writeTurn.Unlock()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for n := 0; ; {
+		if err := c.writeError(); err != nil {
+			return n, c.opError("write", err)
+		}
+		offset, length := c.flow.Writable()
+		if length == 0 && n < len(p) {
+			c.writers.Wait()
+			continue
+		}
+		length = c.copy(c.link.out[offset:offset+length], p[n:])
+		if c.flow.Finished() {
+			continue // it happened during the copy, and nothing may follow the end
+		}
+		c.flow.Wrote(length)
+		c.flush()
+		if n += length; n == len(p) {
+			return n, nil
+		}
+	}
+}
+
+func (c *Conn) writeError() error {
+	switch {
+	case c.closed:
+		return net.ErrClosed
+	case c.writers.expired:
+		return os.ErrDeadlineExceeded
+	case c.flow.Finished():
+		return fmt.Errorf("after CloseWrite: %w", syscall.EPIPE)
+	case c.flow.PeerClosed():
+		return fmt.Errorf("the peer has closed the connection: %w", syscall.EPIPE)
+	}
+	return c.failure
+}
+
+// copy lets go of mu meanwhile.
+func (c *Conn) copy(to, from []byte) int {
+	c.mu.Unlock()
+	defer c.mu.Lock()
+	return copy(to, from)
+}
+
+// CloseWrite ends this direction: the peer reads what was written, and then
+// [io.EOF]. The other direction goes on.
+func (c *Conn) CloseWrite() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	switch {
+	case c.closed:
+		return c.opError("close", net.ErrClosed)
+	case c.failure != nil && !c.flow.PeerClosed():
+		return c.opError("close", c.failure)
+	}
+	c.flow.Finish()
+	c.flush()
+	c.writers.Broadcast()
+	return nil
+}
+
+// Close wakes Read and Write, and waits until the peer's device has what was
+// written, for Config.Linger at most. That doesn't depend on the peer's program
+// reading. It fails if the peer may have missed data that it still wanted.
+func (c *Conn) Close() error {
+	var err error
+	c.closing.Do(func() {
+		err = c.linger()
+		c.readTurn.Lock()
+		defer c.readTurn.Unlock()
+		c.writeTurn.Lock()
+		defer c.writeTurn.Unlock()
+		err = errors.Join(err, c.link.cm.Close())
+		c.pumping.Wait()
+	})
+	return c.opError("close", err)
+}
+
+func (c *Conn) linger() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.closed = true
+	if c.keepAlive != nil {
+		c.keepAlive.Stop()
+	}
+	c.readers.setDeadline(time.Time{})
+	c.writers.setDeadline(time.Now().Add(c.config.Linger))
+	defer c.writers.setDeadline(time.Time{})
+	c.readers.Broadcast()
+	c.writers.Broadcast()
+	c.flow.Close()
+	c.flush()
+	for c.failure == nil && (!c.flow.Drained() || c.sending > 0) {
+		if c.writers.expired {
+			c.fail(os.ErrDeadlineExceeded)
+			break
+		}
+		c.writers.Wait()
+	}
+	c.fail(net.ErrClosed)
+	if n := c.flow.Undelivered(); n > 0 && !c.flow.PeerClosed() {
+		return fmt.Errorf("the last %d bytes may not have arrived: %w", n, c.failure)
+	}
+	return nil
+}
+
+// LocalAddr returns an [Addr].
+func (c *Conn) LocalAddr() net.Addr { return Addr{c.link.cm.LocalAddr()} }
+
+// RemoteAddr returns an [Addr].
+func (c *Conn) RemoteAddr() net.Addr { return Addr{c.link.cm.RemoteAddr()} }
+
+// SetDeadline is as in [net.Conn].
+func (c *Conn) SetDeadline(t time.Time) error { return c.setDeadline(t, &c.readers, &c.writers) }
+
+// SetReadDeadline is as in [net.Conn].
+func (c *Conn) SetReadDeadline(t time.Time) error { return c.setDeadline(t, &c.readers) }
+
+// SetWriteDeadline is as in [net.Conn].
+func (c *Conn) SetWriteDeadline(t time.Time) error { return c.setDeadline(t, &c.writers) }
+
+func (c *Conn) setDeadline(t time.Time, gates ...*gate) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.closed {
+		return c.opError("set", net.ErrClosed)
+	}
+	for _, g := range gates {
+		g.setDeadline(t)
+	}
+	return nil
+}
+
+func (c *Conn) opError(op string, err error) error {
+	if err == nil {
+		return nil
+	}
+	return &net.OpError{Op: op, Net: network, Source: c.LocalAddr(), Addr: c.RemoteAddr(), Err: err}
+}

@@ -1,0 +1,104 @@
+package stream_test
+
+import (
+	"bytes"
+	"context"
+	"io"
+	"net"
+	"net/http"
+	"net/http/httptest"
+	"testing"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
+	testpb "google.golang.org/grpc/interop/grpc_testing"
+
+	"github.com/goverbs/goverbs/rdmacm/stream"
+	"github.com/goverbs/goverbs/testenv"
+)
+
+func dial(ctx context.Context, address string) (net.Conn, error) {
+	return stream.Dial(ctx, address, across(stream.Config{}))
+}
+
+func TestHTTP(t *testing.T) {
+	for _, protocol := range []string{"HTTP/1.1", "HTTP/2.0"} {
+		t.Run(protocol, func(t *testing.T) {
+			testenv.CheckLeaks(t)
+			server := &httptest.Server{Listener: listen(t, stream.Config{}), EnableHTTP2: true, Config: &http.Server{
+				Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { must(w.Write(must(io.ReadAll(r.Body)))) }),
+			}}
+			defer server.Close()
+			secure := protocol == "HTTP/2.0"
+			if secure {
+				server.StartTLS()
+			} else {
+				server.Start()
+			}
+			dials := 0
+			transport := server.Client().Transport.(*http.Transport)
+			transport.DialContext = func(ctx context.Context, _, address string) (net.Conn, error) {
+				dials++
+				return dial(ctx, address)
+			}
+			if secure {
+				transport.TLSClientConfig.ServerName = "example.com" // in httptest's certificate
+			}
+			for _, size := range []int{0, 1, 300_000} {
+				body := random(size)
+				response := must(server.Client().Post(server.URL, "application/octet-stream", bytes.NewReader(body)))
+				got := must(io.ReadAll(response.Body))
+				response.Body.Close()
+				if !bytes.Equal(got, body) || response.Proto != protocol || (response.TLS != nil) != secure {
+					t.Errorf("%d of %d bytes came back by %s", len(got), size, response.Proto)
+				}
+			}
+			if dials != 1 {
+				t.Errorf("it took %d connections", dials)
+			}
+		})
+	}
+}
+
+type echoService struct {
+	testpb.UnimplementedTestServiceServer
+}
+
+func (echoService) FullDuplexCall(call testpb.TestService_FullDuplexCallServer) error {
+	for {
+		request, err := call.Recv()
+		if err == io.EOF {
+			return nil
+		}
+		if err == nil {
+			err = call.Send(&testpb.StreamingOutputCallResponse{Payload: request.GetPayload()})
+		}
+		if err != nil {
+			return err
+		}
+	}
+}
+
+func TestStreamingGRPC(t *testing.T) {
+	testenv.CheckLeaks(t)
+	l := listen(t, stream.Config{})
+	server := grpc.NewServer()
+	testpb.RegisterTestServiceServer(server, echoService{})
+	go func() { _ = server.Serve(l) }()
+	defer server.Stop()
+
+	client := must(grpc.NewClient("passthrough:///"+l.Addr().String(),
+		grpc.WithContextDialer(dial), grpc.WithTransportCredentials(insecure.NewCredentials())))
+	defer client.Close()
+	call := must(testpb.NewTestServiceClient(client).FullDuplexCall(t.Context()))
+	for size := 1; size < 1<<20; size *= 5 {
+		body := random(size)
+		wantError(t, "Send", call.Send(&testpb.StreamingOutputCallRequest{Payload: &testpb.Payload{Body: body}}), nil)
+		if !bytes.Equal(must(call.Recv()).GetPayload().GetBody(), body) {
+			t.Errorf("a message of %d bytes came back changed", size)
+		}
+	}
+	wantError(t, "CloseSend", call.CloseSend(), nil)
+	_, err := call.Recv()
+	wantError(t, "the end", err, io.EOF)
+}

@@ -1,0 +1,262 @@
+package stream_test
+
+import (
+	"bytes"
+	"context"
+	"crypto/rand"
+	"errors"
+	"io"
+	"log/slog"
+	"net"
+	"net/netip"
+	"os"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+
+	"golang.org/x/net/nettest"
+
+	"github.com/goverbs/goverbs/rdmacm"
+	"github.com/goverbs/goverbs/rdmacm/stream"
+	"github.com/goverbs/goverbs/testenv"
+)
+
+func TestMain(m *testing.M) { testenv.Main(m) }
+
+func must[T any](value T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return value
+}
+
+func listen(t testing.TB, config stream.Config) *stream.Listener {
+	t.Helper()
+	_, b := testenv.Devices()
+	config.Logger = slog.New(slog.NewTextHandler(t.Output(), nil))
+	l := must(stream.Listen(t.Context(), netip.AddrPortFrom(b.IPv4, 0).String(), config))
+	t.Cleanup(func() { l.Close() })
+	return l
+}
+
+// across makes a dial cross the wire.
+func across(config stream.Config) stream.Config {
+	a, _ := testenv.Devices()
+	config.CM.Source = a.IPv4
+	return config
+}
+
+func connect(t testing.TB, l *stream.Listener, config stream.Config) (client, server *stream.Conn) {
+	t.Helper()
+	client = must(stream.Dial(t.Context(), l.Addr().String(), across(config)))
+	server = must(l.Accept()).(*stream.Conn)
+	t.Cleanup(func() { client.Close(); server.Close() })
+	return client, server
+}
+
+func pair(t testing.TB, config stream.Config) (client, server *stream.Conn) {
+	t.Helper()
+	return connect(t, listen(t, config), config)
+}
+
+func random(size int) []byte {
+	data := make([]byte, size)
+	must(rand.Read(data))
+	return data
+}
+
+func wantError(t *testing.T, what string, err, want error) {
+	t.Helper()
+	if !errors.Is(err, want) {
+		t.Errorf("%s: got %v, want %v", what, err, want)
+	}
+}
+
+// exchange sends size bytes each way at once, in writes of every size up to
+// twice the default buffer, and ends each direction with CloseWrite.
+func exchange(t *testing.T, a, b *stream.Conn, size int) {
+	t.Helper()
+	var running sync.WaitGroup
+	for from, to := range map[*stream.Conn]*stream.Conn{a: b, b: a} {
+		data := random(size)
+		running.Go(func() {
+			for rest, n := data, 1; len(rest) > 0; n = n*3%(512<<10) + 1 {
+				written, err := from.Write(rest[:min(n, len(rest))])
+				if rest = rest[written:]; err != nil {
+					t.Error(err)
+					break
+				}
+			}
+			wantError(t, "CloseWrite", from.CloseWrite(), nil)
+		})
+		running.Go(func() {
+			if got, err := io.ReadAll(to); err != nil || !bytes.Equal(got, data) {
+				t.Errorf("%d of %d bytes arrived, or they differ: %v", len(got), size, err)
+			}
+		})
+	}
+	running.Wait()
+}
+
+func TestConn(t *testing.T) {
+	testenv.CheckLeaks(t)
+	l := listen(t, stream.Config{})
+	nettest.TestConn(t, func() (net.Conn, net.Conn, func(), error) {
+		client, server := connect(t, l, stream.Config{})
+		return client, server, func() { client.Close(); server.Close() }, nil
+	})
+}
+
+func TestBothWaysWithUnequalBuffers(t *testing.T) {
+	testenv.CheckLeaks(t)
+	a, b := testenv.Devices()
+	rnr := a.Counter(t, "rcvd_rnr_err") + b.Counter(t, "rcvd_rnr_err")
+	for _, sizes := range [][2]int{{0, 0}, {4097, 1 << 20}, {1 << 20, 10_000}} {
+		client, server := connect(t, listen(t, stream.Config{BufferSize: sizes[0]}), stream.Config{BufferSize: sizes[1]})
+		exchange(t, client, server, 600_000)
+		wantError(t, "Close", errors.Join(client.Close(), server.Close()), nil)
+	}
+	if now := a.Counter(t, "rcvd_rnr_err") + b.Counter(t, "rcvd_rnr_err"); now != rnr {
+		t.Errorf("%d messages found no receive", now-rnr)
+	}
+}
+
+func TestLoss(t *testing.T) {
+	client, server := pair(t, stream.Config{CM: rdmacm.Config{ACKTimeout: 30 * time.Millisecond, Retries: 7}})
+	loss := testenv.Impair(t, testenv.Faults{LossPercent: 2})
+	exchange(t, client, server, 1<<20)
+	if loss.Clear(); loss.Dropped() == 0 {
+		t.Error("no packet was dropped")
+	}
+}
+
+func TestUnequalMTUs(t *testing.T) {
+	_, b := testenv.Devices()
+	b.SetMTU(t, 1500)
+	client, server := pair(t, stream.Config{})
+	exchange(t, client, server, 100_000)
+}
+
+func TestWriteWaitsForTheReader(t *testing.T) {
+	const size = 8 << 10
+	client, server := pair(t, stream.Config{BufferSize: size})
+	data := random(2 * size)
+	// Far more writes than there are receives, and nobody reads.
+	for i := 0; i < size; i += 16 {
+		must(client.Write(data[i : i+16]))
+	}
+	wantError(t, "SetWriteDeadline", client.SetWriteDeadline(time.Now().Add(50*time.Millisecond)), nil)
+	if n, err := client.Write(data[size:]); n != 0 || !errors.Is(err, os.ErrDeadlineExceeded) {
+		t.Fatalf("a write to a full buffer gave %d, %v", n, err)
+	}
+	wantError(t, "Close", client.Close(), nil)
+	if got, err := io.ReadAll(server); err != nil || !bytes.Equal(got, data[:size]) {
+		t.Errorf("%d bytes were readable after Close: %v", len(got), err)
+	}
+}
+
+func TestEndings(t *testing.T) {
+	testenv.CheckLeaks(t)
+	client, server := pair(t, stream.Config{})
+	write := func(c *stream.Conn) error { _, err := c.Write([]byte("x")); return err }
+	read := func(c *stream.Conn) error { _, err := c.Read(make([]byte, 1)); return err }
+
+	wantError(t, "CloseWrite", client.CloseWrite(), nil)
+	wantError(t, "write after CloseWrite", write(client), syscall.EPIPE)
+	wantError(t, "the peer's read", read(server), io.EOF)
+	wantError(t, "the other direction", errors.Join(write(server), read(client)), nil)
+
+	wantError(t, "Close", client.Close(), nil)
+	wantError(t, "Close again", client.Close(), nil)
+	wantError(t, "read after Close", read(client), net.ErrClosed)
+	wantError(t, "write after Close", write(client), net.ErrClosed)
+	wantError(t, "CloseWrite after Close", client.CloseWrite(), net.ErrClosed)
+	wantError(t, "deadline after Close", client.SetDeadline(time.Now()), net.ErrClosed)
+	testenv.Eventually(t, "a write to a closed peer to fail", func() bool { return errors.Is(write(server), syscall.EPIPE) })
+	wantError(t, "the peer's Close", server.Close(), nil)
+}
+
+func TestListenerCloseResetsUnclaimedConnections(t *testing.T) {
+	testenv.CheckLeaks(t)
+	l := listen(t, stream.Config{})
+	client := must(stream.Dial(t.Context(), l.Addr().String(), across(stream.Config{})))
+	defer client.Close()
+	wantError(t, "Close", l.Close(), nil)
+	_, err := l.Accept()
+	wantError(t, "Accept", err, net.ErrClosed)
+	_, err = client.Read(make([]byte, 1))
+	wantError(t, "Read", err, syscall.ECONNRESET)
+}
+
+var greeter = testenv.NewRole("greeter", func(args []string) error {
+	c, err := stream.Dial(context.Background(), args[0], across(stream.Config{}))
+	if err != nil {
+		return err
+	}
+	must(c.Write([]byte("hello")))
+	_, err = c.Read(make([]byte, 1))
+	return err
+})
+
+func TestKilledPeerIsNoCleanEnd(t *testing.T) {
+	l := listen(t, stream.Config{})
+	peer := testenv.Start(t, testenv.Command{Role: greeter, Args: []string{l.Addr().String()}, NonRoot: true})
+	c := must(l.Accept())
+	defer c.Close()
+	must(io.ReadFull(c, make([]byte, 1)))
+	peer.Signal(syscall.SIGKILL)
+	got, err := io.ReadAll(c)
+	if wantError(t, "ReadAll", err, syscall.ECONNRESET); string(got) != "ello" {
+		t.Errorf("got %q before the error", got)
+	}
+}
+
+func TestMemlockLimitIsExplained(t *testing.T) {
+	l := listen(t, stream.Config{})
+	result := testenv.Start(t, testenv.Command{Role: greeter, Args: []string{l.Addr().String()}, NonRoot: true, Memlock: 64 << 10}).Wait()
+	if result.Status != 1 || !strings.Contains(result.Stderr, "ulimit") {
+		t.Errorf("got %+v", result)
+	}
+}
+
+func TestCutWire(t *testing.T) {
+	config := stream.Config{KeepAlive: 50 * time.Millisecond, CM: rdmacm.Config{ACKTimeout: 60 * time.Millisecond, Retries: 3}}
+	client, server := pair(t, config)
+	loss := testenv.Impair(t, testenv.Faults{LossPercent: 100})
+	must(client.Write([]byte("lost")))
+	_, err := server.Read(make([]byte, 1))
+	wantError(t, "an idle Read", err, syscall.ECONNRESET)
+	if err := client.Close(); err == nil || !strings.Contains(err.Error(), "last 4 bytes") {
+		t.Errorf("Close gave %v", err)
+	}
+	if loss.Dropped() == 0 {
+		t.Error("no packet was dropped")
+	}
+}
+
+func TestLingerBoundsClose(t *testing.T) {
+	client, _ := pair(t, stream.Config{Linger: 50 * time.Millisecond, CM: rdmacm.Config{ACKTimeout: time.Hour}})
+	testenv.Impair(t, testenv.Faults{LossPercent: 100})
+	must(client.Write([]byte("lost")))
+	wantError(t, "Close", client.Close(), os.ErrDeadlineExceeded)
+}
+
+func TestBadBufferSize(t *testing.T) {
+	for _, size := range []int{-1, 4095, 1<<30 + 1} {
+		_, dialErr := stream.Dial(t.Context(), "localhost:1", stream.Config{BufferSize: size})
+		_, listenErr := stream.Listen(t.Context(), ":0", stream.Config{BufferSize: size})
+		for _, err := range []error{dialErr, listenErr} {
+			if err == nil || !strings.Contains(err.Error(), "BufferSize") {
+				t.Errorf("size %d gave %v", size, err)
+			}
+		}
+	}
+}
+
+func TestExample(t *testing.T) {
+	if out := testenv.Run(t, testenv.Command{Path: testenv.Build(t, "../../examples/stream")}).Stdout; out != "200 OK: hello over rdma\n" {
+		t.Errorf("the example printed %q", out)
+	}
+}

@@ -25,7 +25,8 @@ const (
 )
 
 // MW is a memory window: remote access to part of a region, granted and
-// revoked on the data path.
+// revoked on the data path. Soft-RoCE doesn't check a window's bounds, so there
+// its key opens the whole region.
 type MW struct {
 	life lifetime
 	pd   *PD

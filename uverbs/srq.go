@@ -125,8 +125,7 @@ func (srq *SRQ) SetLimit(limit int) error {
 		if err := inRange("the limit", limit, 0, srq.Config().Depth); err != nil {
 			return err
 		}
-		request := abi.ModifySRQ{SRQHandle: srq.driver.Handle(), AttrMask: abi.SRQLimit, SRQLimit: uint32(limit)}
-		return c.kernel.ModifySRQ(request, ioctl.Private{})
+		return srq.driver.SetLimit(limit)
 	}, &srq.life))
 }
 

@@ -118,3 +118,8 @@ type RXEBind struct {
 	RKey   uint32
 	Access uint32
 }
+
+// RXEWithInvalidate is the completion flag of a send that revoked a key. rxe
+// gives the kernel's own number, which no header for user space has, and which
+// libibverbs uses for another flag.
+const RXEWithInvalidate = 1 << 2

@@ -106,5 +106,7 @@ type SRQ interface {
 	Handle() uint32
 	// Resize grows the queue to hold depth requests.
 	Resize(depth int) error
+	// SetLimit arms the limit event.
+	SetLimit(limit int) error
 	Close() error
 }

@@ -92,10 +92,11 @@ func (cq *completionQueue) decode(wc *abi.WC, c *work.Completion) (retired int, 
 	if wc.Opcode == abi.WCRecvRDMAWithImm {
 		c.Op = work.OpRecvWriteImm
 	}
-	c.Flags = work.CompletionFlags(wc.WCFlags) & (work.HasGRH | work.HasImm | work.HasInvalidate)
+	c.Flags = work.CompletionFlags(wc.WCFlags) & (work.HasGRH | work.HasImm)
 	if c.Flags&work.HasImm != 0 {
 		c.Imm = binary.BigEndian.Uint32(wc.Ex[:])
-	} else if c.Flags&work.HasInvalidate != 0 {
+	} else if wc.WCFlags&abi.RXEWithInvalidate != 0 {
+		c.Flags |= work.HasInvalidate
 		c.Imm = binary.NativeEndian.Uint32(wc.Ex[:])
 	}
 	c.SourceQPN, c.PKeyIndex = wc.SrcQP, wc.PKeyIndex

@@ -109,6 +109,12 @@ func (srq *sharedQueue) Resize(depth int) error {
 	return errors.Join(srq.lost, unmapErr)
 }
 
+func (srq *sharedQueue) SetLimit(limit int) error {
+	request := abi.ModifySRQ{SRQHandle: srq.handle, AttrMask: abi.SRQLimit, SRQLimit: uint32(limit)}
+	// rxe insists on its part of the request, although only a resize uses it.
+	return srq.driver.device.ModifySRQ(request, ioctl.Private{In: abi.Bytes(&abi.RXEModifySRQ{})})
+}
+
 func (srq *sharedQueue) Close() error {
 	device := srq.driver.device
 	srq.driver.queues.remove(srq.index)

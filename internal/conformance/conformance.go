@@ -59,6 +59,8 @@ type port struct {
 	device  *uverbs.Context
 }
 
+func (p port) isRXE() bool { return p.device.Device().Driver == "rxe" }
+
 // Open opens the devices of two addresses of this host. For loopback, give the
 // same one twice.
 func Open(requester, responder uverbs.Address) (*Suite, error) {

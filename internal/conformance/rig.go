@@ -95,7 +95,7 @@ func (r *rig) keep(object io.Closer, err error) {
 // rxeAlso adds what Soft-RoCE answers to what the specification asks for, if
 // it is one of the ends.
 func (r *rig) rxeAlso(specified work.Status, quirks ...work.Status) []work.Status {
-	if r.suite.requester.device.Device().Driver != "rxe" && r.suite.responder.device.Device().Driver != "rxe" {
+	if !r.suite.requester.isRXE() && !r.suite.responder.isRXE() {
 		return []work.Status{specified}
 	}
 	return append([]work.Status{specified}, quirks...)

@@ -82,6 +82,7 @@ func revokeWindow(r *rig) {
 }
 
 func windowBounds(r *rig, kind uverbs.MWType) {
+	r.need(!r.suite.responder.isRXE(), "Soft-RoCE checks a window's key and rights, but only its region's bounds")
 	w := r.openWindow(kind)
 	w.remote.Addr++
 	w.denies(w.remote)

@@ -113,7 +113,7 @@ func (e *end) send(id uint64, text string) {
 }
 
 func patience() (context.Context, context.CancelFunc) {
-	return context.WithTimeout(context.Background(), time.Minute)
+	return context.WithTimeout(context.Background(), 30*time.Second)
 }
 
 func (e *end) next() work.Completion {

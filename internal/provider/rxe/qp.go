@@ -104,6 +104,9 @@ func (qp *queuePair) Modify(request *abi.ModifyQP) error {
 	if request.QPState == abi.QPSErr {
 		qp.failed.Store(true)
 	}
+	if request.QPState == abi.QPSRTS && qp.sends.outstanding() > 0 {
+		return qp.driver.device.Ioctl(qp.doorbell) // rxe doesn't resume a drained queue by itself
+	}
 	return nil
 }
 

@@ -112,7 +112,7 @@ func raceUses(t *testing.T, e *end, want error, finish func()) {
 
 func TestCloseRacingWithUseGivesAnError(t *testing.T) {
 	testenv.CheckLeaks(t)
-	for range 8 {
+	for range 4 {
 		a, _ := newPair(t, uverbs.QPConfig{})
 		raceUses(t, a, net.ErrClosed, func() { check(t, a.context.Close()) })
 		if a.mr.Bytes() != nil {

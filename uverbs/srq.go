@@ -23,6 +23,9 @@ type SRQConfig struct {
 // SRQ is a receive queue that many queue pairs draw on. Any of its receives
 // may complete on the RecvCQ of any of them, so each such CQ keeps room for
 // its whole depth.
+//
+// A queue pair that is closed in the middle of a message takes that receive
+// with it. To get it back, move the queue pair to ERR and poll first.
 type SRQ struct {
 	life lifetime
 	pd   *PD

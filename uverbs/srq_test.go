@@ -58,7 +58,8 @@ func TestSRQHoldsRoomInEachCQOnce(t *testing.T) {
 	_, err := a.pd.CreateQP(uverbs.QPConfig{SendCQ: small, SRQ: srq})
 	wantError(t, err, work.ErrCQFull, "SRQ")
 
-	first, second := a.makeQP(uverbs.QPConfig{SRQ: srq}).qp, a.makeQP(uverbs.QPConfig{SRQ: srq}).qp
+	first := a.makeQP(uverbs.QPConfig{SRQ: srq}).qp
+	second := a.makeQP(uverbs.QPConfig{SRQ: srq}).qp
 	check(t, first.Close())
 	wantError(t, a.cq.Resize(1), errInvalid)
 	check(t, second.Close())

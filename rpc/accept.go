@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"sync"
-	"syscall"
 	"time"
 )
 
@@ -18,13 +17,13 @@ type linkAcceptor struct {
 }
 
 func (t linkTransport) listen(ctx context.Context, s *Server, address string) (acceptor, error) {
-	l, err := t.network.listen(ctx, address, s.config.ListenBacklog, s.endpoint.rdma)
+	l, err := t.network.listen(ctx, address, s)
 	if err != nil {
 		return nil, err
 	}
 	a := &linkAcceptor{server: s, listener: l, done: make(chan struct{})}
 	ctx, a.cancel = context.WithCancel(context.Background())
-	go a.run(ctx) //nolint:contextcheck // Listen's context covers only the start
+	go a.run(ctx)
 	return a, nil
 }
 
@@ -46,7 +45,7 @@ func (a *linkAcceptor) run(ctx context.Context) {
 			})
 		case ctx.Err() != nil:
 			return
-		case errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE) || errors.Is(err, syscall.ENOMEM):
+		case !permanent(err):
 			log.Warn("rpc: accepting a connection", "error", err)
 			time.Sleep(100 * time.Millisecond)
 			<-turns
@@ -88,7 +87,11 @@ func (s *Server) admit(ctx context.Context, link passiveLink) {
 		err = c.setUp(func(capacity, used int) int { return (capacity/2 - used) / 2 })
 	}
 	if err != nil {
-		link.reject(encodeRefusal(err.Error()))
+		reason := err.Error()
+		if long, ok := errors.AsType[briefError](err); ok {
+			reason = long.brief
+		}
+		link.reject(encodeRefusal(reason))
 	} else {
 		err = link.accept(bounded, c.hello(s.config.MaxCallsPerConnection, c.allowance))
 	}

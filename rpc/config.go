@@ -134,6 +134,10 @@ type RDMAConfig struct {
 	// ConnectRetryInterval is the pause before the first repeat. It doubles
 	// with each further one, up to 5 s. Default 50 ms.
 	ConnectRetryInterval Duration `json:"connect_retry_interval_us"`
+	// ACKTimeout is how long the device waits before it sends a packet again,
+	// which it does six times. It is rounded up to 4.096 µs times a power of
+	// two. Default 268 ms.
+	ACKTimeout Duration `json:"ack_timeout_us"`
 	// Spin is how long a wait polls before it sleeps. Negative means never.
 	// Default 200 µs.
 	Spin Duration `json:"spin_us"`
@@ -200,6 +204,7 @@ func (c Config) WithDefaults() Config {
 	rdma.CQEntries = cmp.Or(rdma.CQEntries, 64)
 	rdma.ConnectRetries = cmp.Or(rdma.ConnectRetries, new(5))
 	rdma.ConnectRetryInterval = cmp.Or(rdma.ConnectRetryInterval, Duration(50*time.Millisecond))
+	rdma.ACKTimeout = cmp.Or(rdma.ACKTimeout, Duration(268*time.Millisecond))
 	rdma.Spin = cmp.Or(rdma.Spin, Duration(200*time.Microsecond))
 	return c
 }
@@ -259,6 +264,7 @@ func (c Config) Validate() error {
 	}
 	v.within("rdma.connect_max_retry", *c.RDMA.ConnectRetries, 0, math.MaxInt32)
 	v.duration("rdma.connect_retry_interval_us", c.RDMA.ConnectRetryInterval, time.Microsecond)
+	v.duration("rdma.ack_timeout_us", c.RDMA.ACKTimeout, time.Microsecond)
 	if c.RDMA.Spin > Duration(10*time.Millisecond) {
 		v.add("rdma.spin_us", "is %v; it must be at most 10ms", c.RDMA.Spin)
 	}

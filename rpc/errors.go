@@ -168,3 +168,21 @@ var (
 func violation(format string, args ...any) error {
 	return fmt.Errorf("%w: %s", errProtocol, fmt.Sprintf(format, args...))
 }
+
+// A permanentError is one that trying again won't cure.
+type permanentError struct{ error }
+
+func (e permanentError) Unwrap() error { return e.error }
+
+func permanent(err error) bool {
+	_, marked := errors.AsType[permanentError](err)
+	return marked || errors.Is(err, ErrBadURL) || errors.Is(err, errProtocol) || errors.Is(err, errors.ErrUnsupported)
+}
+
+// A briefError has a second wording, which fits a refusal.
+type briefError struct {
+	error
+	brief string
+}
+
+func (e briefError) Unwrap() error { return e.error }

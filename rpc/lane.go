@@ -338,12 +338,6 @@ func (e *endpoint) keepConnecting(ctx context.Context, try func() error) error {
 	}
 }
 
-// permanent tells whether connecting again is sure to fail in the same way.
-func permanent(err error) bool {
-	_, misconfigured := errors.AsType[*ConfigError](err)
-	return misconfigured || errors.Is(err, ErrBadURL) || errors.Is(err, errProtocol) || errors.Is(err, errors.ErrUnsupported)
-}
-
 // pause backs off, with jitter so that a server's clients don't return in step.
 func (e *endpoint) pause(ctx context.Context, attempt int) {
 	d := time.Duration(e.rdma.ConnectRetryInterval)

@@ -8,7 +8,7 @@ import (
 // A network makes links.
 type network interface {
 	newDialer(address string, source netip.Addr, cfg RDMAConfig) (dialer, error)
-	listen(ctx context.Context, address string, backlog int, cfg RDMAConfig) (linkListener, error)
+	listen(ctx context.Context, address string, server *Server) (linkListener, error)
 }
 
 // A dialer makes the links of one Client. They share a domain, which outlives
@@ -21,6 +21,7 @@ type dialer interface {
 
 type linkListener interface {
 	// accept returns the next connection request, with a domain of its own.
+	// Only a permanentError ends the listener.
 	accept(ctx context.Context) (passiveLink, error)
 	address() string
 	close() error
@@ -74,7 +75,7 @@ type domain interface {
 	alloc(size int, use memoryUse) (*region, error)
 	// register makes buf both a source and a target of Reads.
 	register(buf []byte) (*region, error)
-	// lockLimit gives the bytes that the process may register; 0 means any.
+	// lockLimit gives the bytes that the process may register.
 	lockLimit() int
 }
 
@@ -87,10 +88,10 @@ const (
 
 // A region is registered memory.
 type region struct {
-	buf     []byte
-	address uint64 // of buf[0], as the peer names it
-	key     uint32
-	handle  interface{ Close() error } // the link's own registration; nil for plain memory
+	buf           []byte
+	address       uint64 // of buf[0], as the peer names it
+	key, localKey uint32
+	handle        interface{ Close() error } // the link's own registration; nil for plain memory
 }
 
 func (r *region) free() error {

@@ -8,6 +8,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"net"
 	"net/netip"
 	"strconv"
@@ -92,7 +93,7 @@ func (d *memDomain) register(buf []byte) (*region, error) {
 	return &region{buf: buf, key: key, handle: memRegistration{d, key}}, nil
 }
 
-func (d *memDomain) lockLimit() int { return 0 }
+func (d *memDomain) lockLimit() int { return math.MaxInt }
 
 type memDialer struct {
 	address string
@@ -123,7 +124,7 @@ type memListener struct {
 	closed   chan struct{}
 }
 
-func (memNetwork) listen(_ context.Context, address string, _ int, _ RDMAConfig) (linkListener, error) {
+func (memNetwork) listen(_ context.Context, address string, _ *Server) (linkListener, error) {
 	if host, ok := strings.CutSuffix(address, ":0"); ok {
 		address = host + ":" + strconv.Itoa(int(memPorts.Add(1)))
 	}

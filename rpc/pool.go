@@ -49,10 +49,7 @@ func (b *budget) inUse() int {
 // within returns the capacity, cut down so that the pool takes no more than
 // 1/share of what the process may lock.
 func (b *budget) within(d domain, blockSize, share int) int {
-	if limit := d.lockLimit(); limit > 0 {
-		return min(b.capacity, limit/share/blockSize)
-	}
-	return b.capacity
+	return min(b.capacity, d.lockLimit()/share/blockSize)
 }
 
 // A slab is up to 64 blocks under one registration. It serves one connection,

@@ -1,3 +1,5 @@
+//go:build !linux
+
 package rpc
 
 import (
@@ -13,6 +15,6 @@ var errNoRDMA = fmt.Errorf("rdma:// needs Linux: %w", errors.ErrUnsupported)
 
 func (rdmaNetwork) newDialer(string, netip.Addr, RDMAConfig) (dialer, error) { return nil, errNoRDMA }
 
-func (rdmaNetwork) listen(context.Context, string, int, RDMAConfig) (linkListener, error) {
+func (rdmaNetwork) listen(context.Context, string, *Server) (linkListener, error) {
 	return nil, errNoRDMA
 }

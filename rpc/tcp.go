@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"math"
 	"net"
 	"net/netip"
 	"os"
@@ -61,7 +62,7 @@ type tcpListener struct {
 	timeout  time.Duration
 }
 
-func (tcpNetwork) listen(ctx context.Context, address string, _ int, cfg RDMAConfig) (linkListener, error) {
+func (tcpNetwork) listen(ctx context.Context, address string, server *Server) (linkListener, error) {
 	if err := checkHostPort(address); err != nil {
 		return nil, err
 	}
@@ -70,7 +71,7 @@ func (tcpNetwork) listen(ctx context.Context, address string, _ int, cfg RDMACon
 		return nil, err
 	}
 	listener, _ := l.(*net.TCPListener)
-	return &tcpListener{listener, time.Duration(cfg.CMEventTimeout)}, nil
+	return &tcpListener{listener, time.Duration(server.endpoint.rdma.CMEventTimeout)}, nil
 }
 
 func (l *tcpListener) accept(ctx context.Context) (passiveLink, error) {
@@ -307,4 +308,4 @@ func (heapDomain) alloc(size int, _ memoryUse) (*region, error) {
 
 func (heapDomain) register(buf []byte) (*region, error) { return &region{buf: buf}, nil }
 
-func (heapDomain) lockLimit() int { return 0 }
+func (heapDomain) lockLimit() int { return math.MaxInt }

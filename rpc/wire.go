@@ -132,6 +132,10 @@ func encodeRefusal(reason string) []byte {
 
 const preambleSize = 8
 
+func isRefusal(b []byte) bool {
+	return len(b) >= preambleSize && string(b[:4]) == protocolMagic && le.Uint16(b[6:]) > 0
+}
+
 func appendPreamble(b []byte, refusalSize int) []byte {
 	b = le.AppendUint16(append(b, protocolMagic...), protocolVersion)
 	return le.AppendUint16(b, uint16(refusalSize))
@@ -143,8 +147,8 @@ func parseHello(b []byte) (hello, error) {
 	if len(b) < preambleSize || string(b[:4]) != protocolMagic {
 		return hello{}, violation("the peer does not speak goverbs RPC")
 	}
-	if n := int(le.Uint16(b[6:])); n > 0 {
-		text := b[preambleSize:min(len(b), preambleSize+n)]
+	if isRefusal(b) {
+		text := b[preambleSize:min(len(b), preambleSize+int(le.Uint16(b[6:])))]
 		return hello{}, fmt.Errorf("the peer refused the connection: %s", printable(string(text)))
 	}
 	if version := le.Uint16(b[4:]); version != protocolVersion {

@@ -1,0 +1,185 @@
+package suite
+
+import (
+	"bytes"
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"math/rand/v2"
+	"os"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/goverbs/goverbs/rpc"
+)
+
+// A Ledger records what became of each call of a fault test. It is a mapped
+// file, so it outlives the clients and servers that are killed.
+type Ledger struct {
+	mapping []byte
+	header  *ledgerHeader
+	entries []ledgerEntry
+}
+
+type ledgerHeader struct{ begun, succeeded, damaged atomic.Uint64 }
+
+type ledgerEntry struct{ runs, outcome atomic.Uint32 }
+
+// What a client saw of a call.
+const (
+	outcomeUnknown = iota // the client was killed
+	outcomeSucceeded
+	outcomeNotSent
+	outcomeMayHaveRun
+	outcomeWrong
+	outcomes
+)
+
+const ledgerEntries = 4 << 20
+
+// OpenLedger maps the ledger at path, and makes it if need be.
+func OpenLedger(path string) (*Ledger, error) {
+	const headerSize = int(unsafe.Sizeof(ledgerHeader{}))
+	const size = headerSize + ledgerEntries*int(unsafe.Sizeof(ledgerEntry{}))
+	f, err := os.OpenFile(path, os.O_RDWR|os.O_CREATE, 0o600)
+	if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+	if err := f.Truncate(int64(size)); err != nil {
+		return nil, err
+	}
+	mapping, err := unix.Mmap(int(f.Fd()), 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	if err != nil {
+		return nil, err
+	}
+	// Atomics between processes need typed views of the mapping.
+	return &Ledger{
+		mapping: mapping,
+		header:  (*ledgerHeader)(unsafe.Pointer(&mapping[0])),
+		entries: unsafe.Slice((*ledgerEntry)(unsafe.Pointer(&mapping[headerSize])), ledgerEntries),
+	}, nil
+}
+
+// Close unmaps the ledger.
+func (l *Ledger) Close() error { return unix.Munmap(l.mapping) }
+
+// Succeeded counts the calls that have their right reply.
+func (l *Ledger) Succeeded() int { return int(l.header.succeeded.Load()) }
+
+// A request is the call's number, a checksum and a pattern. The reply is
+// another pattern, of a size that also follows from the number.
+const requestHeader = 12
+
+func sizes(id uint64) (request, reply int) {
+	random := rand.New(rand.NewPCG(id, 1))
+	size := func() int {
+		switch n := random.IntN(100); {
+		case n < 88:
+			return random.IntN(200)
+		case n < 99:
+			return random.IntN(12_000)
+		}
+		return random.IntN(300_000)
+	}
+	return size(), size()
+}
+
+// Handle is the method "ledger".
+func (l *Ledger) Handle(_ context.Context, req *rpc.Request) ([]byte, error) {
+	b := req.Payload
+	if len(b) < requestHeader || binary.LittleEndian.Uint32(b) != crc32.ChecksumIEEE(b[4:]) {
+		l.header.damaged.Add(1)
+		return nil, rpc.Errorf(rpc.DataLoss, "a wrong checksum")
+	}
+	id := binary.LittleEndian.Uint64(b[4:])
+	l.entries[id].runs.Add(1)
+	if id%64 == 0 {
+		time.Sleep(time.Millisecond)
+	}
+	_, size := sizes(id)
+	return Pattern(size, ^id), nil
+}
+
+// Load makes calls from several goroutines until ctx ends. Half of them use a
+// Buffer, and some calls have deadlines that they may well miss.
+func (l *Ledger) Load(ctx context.Context, c *rpc.Client, goroutines int) error {
+	const room = 300_000 + requestHeader
+	errs := make([]error, goroutines)
+	var all sync.WaitGroup
+	for g := range goroutines {
+		all.Go(func() {
+			memory, settle := make([]byte, 2*room), func(context.Context) error { return nil }
+			if g%2 == 1 {
+				var buffer *rpc.Buffer
+				if buffer, errs[g] = c.NewBuffer(2 * room); errs[g] != nil {
+					return
+				}
+				defer buffer.Close()
+				memory, settle = buffer.Bytes(), buffer.Wait
+			}
+			for ctx.Err() == nil && settle(ctx) == nil {
+				id := l.header.begun.Add(1)
+				if id >= ledgerEntries {
+					return
+				}
+				l.entries[id].outcome.Store(l.call(c, id, memory[:room:room], memory[room:]))
+			}
+		})
+	}
+	all.Wait()
+	return errors.Join(errs...)
+}
+
+func (l *Ledger) call(c *rpc.Client, id uint64, request, room []byte) (outcome uint32) {
+	requestSize, replySize := sizes(id)
+	request = append(binary.LittleEndian.AppendUint64(request[:4], id), Pattern(requestSize, id)...)
+	binary.LittleEndian.PutUint32(request, crc32.ChecksumIEEE(request[4:]))
+	timeout := Patience / 2
+	if id%16 == 5 {
+		timeout = 20 * time.Microsecond << (id / 16 % 12)
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), timeout)
+	defer cancel()
+	reply, err := c.Call(ctx, "ledger", request, room)
+	switch code := rpc.CodeOf(err); {
+	case err == nil && bytes.Equal(reply, Pattern(replySize, ^id)):
+		l.header.succeeded.Add(1)
+		return outcomeSucceeded
+	case code != rpc.Unavailable && (code != rpc.DeadlineExceeded || timeout == Patience/2):
+		fmt.Fprintf(os.Stderr, "call %d was wrong or hung: %d bytes, %v\n", id, len(reply), err)
+		return outcomeWrong
+	case errors.Is(err, rpc.ErrNotSent):
+		return outcomeNotSent
+	}
+	return outcomeMayHaveRun
+}
+
+// Audit checks the ledger, once all clients and servers have ended.
+func (l *Ledger) Audit(tb testing.TB) {
+	tb.Helper()
+	var counts [outcomes]int
+	begun := min(l.header.begun.Load(), ledgerEntries-1)
+	for id := uint64(1); id <= begun; id++ {
+		runs, outcome := l.entries[id].runs.Load(), l.entries[id].outcome.Load()
+		counts[outcome]++
+		if runs > 1 || outcome == outcomeSucceeded && runs != 1 || outcome == outcomeNotSent && runs != 0 || outcome == outcomeWrong {
+			tb.Errorf("call %d ran %d times, and has the outcome %d", id, runs, outcome)
+		}
+	}
+	if n := l.header.damaged.Load(); n > 0 {
+		tb.Errorf("%d requests arrived damaged", n)
+	}
+	if counts[outcomeMayHaveRun] == 0 {
+		tb.Error("no fault hit a call")
+	}
+	tb.Logf("%d calls: %d succeeded, %d were not sent, %d may have run, %d died with their client",
+		begun, counts[outcomeSucceeded], counts[outcomeNotSent], counts[outcomeMayHaveRun], counts[outcomeUnknown])
+}

@@ -1,0 +1,2 @@
+// Package rdmatest holds the tests of package rpc that need RDMA devices.
+package rdmatest

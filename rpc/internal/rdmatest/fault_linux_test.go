@@ -1,0 +1,176 @@
+package rdmatest
+
+import (
+	"errors"
+	"math/rand/v2"
+	"os"
+	"path/filepath"
+	"strconv"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/goverbs/goverbs/rpc"
+	"github.com/goverbs/goverbs/rpc/internal/suite"
+	"github.com/goverbs/goverbs/testenv"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+func TestUnequalMTUs(t *testing.T) {
+	testenv.CheckLeaks(t)
+	a, b := testenv.Devices()
+	b.SetMTU(t, 1500)
+	for _, tr := range []suite.Transport{between(a.IPv4, b.IPv4), between(b.IPv4, a.IPv4)} {
+		s, c := tr.Pair(t, rpc.Config{})
+		suite.Echo(t, c, 6000)
+		suite.Echo(t, c, 1<<20+1)
+		if client, server := c.Connections()[0].MTU, s.Connections()[0].MTU; client != 1024 || server != 1024 {
+			t.Errorf("the MTUs are %d and %d, want 1024", client, server)
+		}
+	}
+}
+
+func TestLoss(t *testing.T) {
+	testenv.CheckLeaks(t)
+	_, c := overWire().Pair(t, rpc.Config{})
+	loss := testenv.Impair(t, testenv.Faults{LossPercent: 2})
+	for loss.Dropped() == 0 && !t.Failed() {
+		suite.Echo(t, c, 1<<20+1)
+	}
+	if n := c.Stats().Connects; n != 1 {
+		t.Errorf("%d connections were needed", n)
+	}
+}
+
+func TestStoppedServer(t *testing.T) {
+	testenv.CheckLeaks(t)
+	_, b := testenv.Devices()
+	server, url := startServer(t, job{URL: urlAt(b.IPv4)}.command(t, serverRole))
+	var cfg rpc.Config
+	cfg.Client.KeepaliveTimeout = ms(600)
+	idle, busy := overWire().Dial(t, url, cfg), overWire().Dial(t, url, cfg)
+	call := suite.Go(suite.Context(t), busy, "sleep", []byte("1h"))
+	suite.Echo(t, busy, 1)
+
+	// Its device goes on acknowledging, so only the keepalive can tell.
+	server.Signal(syscall.SIGSTOP)
+	suite.WantError(t, call.Wait(), rpc.Unavailable, suite.MayHaveRun)
+	suite.WantText(t, call.Wait(), "silent")
+	suite.Eventually(t, "the idle client notices", func() bool { return idle.Stats().ConnectionFailures > 0 })
+	server.Signal(syscall.SIGCONT)
+	suite.Echo(t, idle, 1)
+	suite.Echo(t, busy, 1)
+}
+
+func TestACKTimeout(t *testing.T) {
+	testenv.CheckLeaks(t)
+	var cfg rpc.Config
+	cfg.RDMA.ACKTimeout, cfg.Client.KeepaliveTimeout, cfg.Server.KeepaliveTimeout = ms(8), ms(3_600_000), ms(3_600_000)
+	_, c := overWire().Pair(t, cfg)
+	testenv.Impair(t, testenv.Faults{LossPercent: 100})
+	if _, err := c.Call(suite.Context(t), "echo", nil, nil); !errors.Is(err, work.RetryExceeded) {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestFaults(t *testing.T) {
+	if testing.Short() {
+		runFaults(t, 100, 2)
+	} else {
+		runFaults(t, 300, len(faults))
+	}
+}
+
+func TestSoakFaults(t *testing.T) {
+	if os.Getenv("GOVERBS_SOAK") == "" {
+		t.Skip("make soak runs it")
+	}
+	runFaults(t, 100_000, 100)
+}
+
+// An arena is a client process and a server process under load.
+type arena struct {
+	t              *testing.T
+	job            job
+	client, server *testenv.Process
+	random         *rand.Rand
+}
+
+const keepalive = 800 * time.Millisecond
+
+// outage is as often shorter than the keepalive timeout as longer.
+func (a *arena) outage() { time.Sleep(time.Duration(a.random.Int64N(int64(2 * keepalive)))) }
+
+func (a *arena) startServer() {
+	a.server, a.job.URL = startServer(a.t, a.job.command(a.t, serverRole))
+}
+
+func (a *arena) startClient() { a.client = testenv.Start(a.t, a.job.command(a.t, clientRole)) }
+
+func (a *arena) kill(p *testenv.Process) {
+	p.Signal(syscall.SIGKILL)
+	if status := p.Wait().Status; status != 128+int(syscall.SIGKILL) {
+		a.t.Fatalf("a child had ended by itself, with status %d", status)
+	}
+}
+
+func (a *arena) pause(p *testenv.Process) {
+	p.Signal(syscall.SIGSTOP)
+	a.outage()
+	p.Signal(syscall.SIGCONT)
+}
+
+var faults = []func(*arena){
+	func(a *arena) { a.kill(a.server); a.startServer() },
+	func(a *arena) { a.pause(a.client) },
+	func(a *arena) { a.kill(a.client); a.startClient() },
+	func(a *arena) { a.pause(a.server) },
+	func(a *arena) {
+		one, other := testenv.Devices()
+		plug := []testenv.Device{one, other}[a.random.IntN(2)].Unplug(a.t)
+		a.outage()
+		plug()
+	},
+}
+
+// runFaults spreads faults evenly over a number of calls that must succeed,
+// under 5% loss. GOVERBS_SEED chooses other outages.
+func runFaults(t *testing.T, calls, count int) {
+	testenv.CheckLeaks(t)
+	seed, _ := strconv.ParseUint(os.Getenv("GOVERBS_SEED"), 10, 64)
+	from, to := testenv.Devices()
+	a := &arena{t: t, random: rand.New(rand.NewPCG(seed, 5))}
+	a.job = job{
+		URL: urlAt(to.IPv4), Ledger: filepath.Join(t.TempDir(), "ledger"),
+		Config: suite.Both(rpc.EndpointConfig{KeepaliveTimeout: rpc.Duration(keepalive)}),
+	}
+	a.job.Config.Client.Source = from.IPv4.String()
+	a.job.Config.RDMA = rpc.RDMAConfig{ACKTimeout: ms(8), CMEventTimeout: ms(400), ConnectRetries: new(100), ConnectRetryInterval: ms(2)}
+	ledger, err := suite.OpenLedger(a.job.Ledger)
+	suite.Must(t, err)
+	defer ledger.Close()
+
+	a.startServer()
+	a.startClient()
+	loss := testenv.Impair(t, testenv.Faults{LossPercent: 5})
+	progress := func() {
+		goal := ledger.Succeeded() + calls/count
+		suite.Eventually(t, "calls succeed again", func() bool { return ledger.Succeeded() >= goal })
+	}
+	for i := range count {
+		progress()
+		if i < len(faults) {
+			faults[i](a)
+		} else {
+			faults[a.random.IntN(len(faults))](a)
+		}
+	}
+	progress()
+	loss.Clear()
+	stop(t, a.client)
+	stop(t, a.server)
+	ledger.Audit(t)
+	if t.Logf("%d faults, and %d packets dropped", count, loss.Dropped()); loss.Dropped() == 0 {
+		t.Error("nothing was lost")
+	}
+}

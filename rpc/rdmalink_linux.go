@@ -206,7 +206,7 @@ func (l *rdmaLink) free() error {
 func (l *rdmaLink) describe() ConnectionInfo {
 	info := ConnectionInfo{
 		Local: l.conn.LocalAddr().String(), Remote: l.conn.RemoteAddr().String(),
-		Device: l.conn.Context().Device().Name, MTU: l.conn.MTU(),
+		Device: l.conn.Context().Device().Name, MTU: int(l.conn.MTU()),
 	}
 	if l.qp != nil {
 		granted := l.qp.Config()

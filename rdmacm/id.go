@@ -100,7 +100,16 @@ func (id *ID) Close() error {
 }
 
 // Bind gives the id a local address, which may be a wildcard. Port 0 picks one.
-func (id *ID) Bind(addr netip.AddrPort) error { return explain(stepBind, id.kernel.Bind(addr)) }
+func (id *ID) Bind(addr netip.AddrPort) error {
+	err := id.kernel.Bind(addr)
+	// The kernel also says this of a port that is taken, if either is a wildcard.
+	if errors.Is(err, syscall.EADDRNOTAVAIL) && addr.Port() != 0 {
+		if own, _ := isOwn(addr.Addr().Unmap()); own || addr.Addr().IsUnspecified() {
+			err = syscall.EADDRINUSE
+		}
+	}
+	return explain(stepBind, err)
+}
 
 // ResolveAddr finds the device that leads to dst, and ends in EventAddrResolved
 // or EventAddrError. The zero src leaves the source to the routing table.

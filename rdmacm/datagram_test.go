@@ -1,0 +1,78 @@
+package rdmacm_test
+
+import (
+	"bytes"
+	"errors"
+	"net/netip"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/goverbs/goverbs/rdmacm"
+	"github.com/goverbs/goverbs/testenv"
+	"github.com/goverbs/goverbs/uverbs"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+func sendTo(c *rdmacm.Conn, dest rdmacm.Dest, text string) {
+	ah, outbox := must(c.PD().CreateAH(dest.Path)), must(c.PD().Alloc(len(text), 0))
+	copy(outbox.Bytes(), text)
+	post(c.QP(), work.Send{Op: work.OpSend, Local: whole(outbox), Dest: ah.Dest(dest.QPN, dest.QKey)})
+	check(errors.Join(ah.Close(), outbox.Close()))
+}
+
+func TestUDPPortSpace(t *testing.T) {
+	testenv.CheckLeaks(t)
+	var inbox *uverbs.MR
+	request, answer := strings.Repeat("q", 180), strings.Repeat("a", 136)
+	l, config := listenAcross(t, rdmacm.Config{PortSpace: rdmacm.UDP, Data: []byte(answer), Prepare: func(c *rdmacm.Conn) error {
+		inbox = receive(c.QP(), 100)
+		return nil
+	}})
+	config.Data = []byte(request)
+	client, server := connect(t, l, l.Addr().String(), config)
+	if string(server.PeerData()) != request || string(client.PeerData()) != answer || client.Dest().QPN != server.QP().Number() {
+		t.Errorf("got %q, %q and %+v", server.PeerData(), client.PeerData(), client.Dest())
+	}
+	sendTo(client, client.Dest(), "datagram")
+	if done := succeed(server.CQ()); string(inbox.Bytes()[work.GRHSize:done.Length]) != "datagram" {
+		t.Errorf("got %q", inbox.Bytes())
+	}
+
+	dialed := dialing(limited(t), l.Addr().String(), config)
+	check(must(l.Request(limited(t))).Reject([]byte("no")))
+	if _, err := dialed(); !bytes.Equal(wantRejection(t, err, rdmacm.RejectApplication), padded("no", 136)) {
+		t.Errorf("the data of %v is wrong", err)
+	}
+	_, err := rdmacm.Dial(limited(t), at(l.Addr().Addr(), 1), config)
+	wantRejection(t, err, rdmacm.RejectNoListener)
+}
+
+var group = netip.MustParseAddr("239.1.2.3")
+
+func member(t *testing.T, source netip.Addr) *rdmacm.Conn {
+	c := closing(t, must(rdmacm.Resolve(limited(t), at(group, 0), rdmacm.Config{PortSpace: rdmacm.UDP, Source: source})))
+	check(c.CreateQP(uverbs.QPConfig{}))
+	return c
+}
+
+func TestJoinAndLeave(t *testing.T) {
+	testenv.CheckLeaks(t)
+	a, _ := testenv.Devices()
+	ctx, c := limited(t), member(t, a.IPv4)
+	for range 2 {
+		dest := must(c.Join(ctx, group, false))
+		if dest.QPN != uverbs.MulticastQPN || dest.Path.GID.Addr() != group || dest.QKey != 0x01234567 {
+			t.Errorf("got %+v", dest)
+		}
+		_, err := c.Join(ctx, group, true)
+		wantError(t, err, syscall.EADDRINUSE, "")
+		check(c.Leave(group))
+		wantError(t, c.Leave(group), syscall.EADDRNOTAVAIL, "")
+	}
+	_, err := c.Join(ctx, a.IPv4, false)
+	wantError(t, err, nil, "no multicast address")
+	_, err = c.Join(ctx, netip.MustParseAddr("ff0e::1"), false)
+	wantError(t, err, errors.ErrUnsupported, "IPv6")
+	must(c.Join(ctx, group, false)) // for Close to leave
+}

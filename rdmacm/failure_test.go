@@ -1,0 +1,250 @@
+package rdmacm_test
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"net"
+	"net/netip"
+	"os"
+	"strings"
+	"sync/atomic"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/goverbs/goverbs/internal/ioctl"
+	"github.com/goverbs/goverbs/rdmacm"
+	"github.com/goverbs/goverbs/testenv"
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+const nobody = "192.0.2.200:1" // on the wire, but no host has it
+
+// trace calls see for each kernel command that starts with prefix.
+func trace(t *testing.T, prefix string, see func()) {
+	ioctl.SetTrace(func(line string) {
+		if strings.HasPrefix(line, prefix) {
+			see()
+		}
+	})
+	t.Cleanup(func() { ioctl.SetTrace(nil) })
+}
+
+func wantRejection(t *testing.T, err error, reason rdmacm.RejectReason) []byte {
+	t.Helper()
+	rejection, ok := errors.AsType[*rdmacm.RejectError](err)
+	if !ok || rejection.Reason != reason || !errors.Is(err, syscall.ECONNREFUSED) {
+		t.Fatalf("got %v, want a rejection because %v", err, reason)
+	}
+	return rejection.Data
+}
+
+func TestDialFailsAtEachStepWithoutLeaks(t *testing.T) {
+	a, b := testenv.Devices()
+	refusal := errors.New("not today")
+	from := rdmacm.Config{Source: a.IPv4}
+	for _, c := range []struct {
+		name, address string
+		config        rdmacm.Config
+		want          error
+		text          string
+	}{
+		{"settings", nobody, rdmacm.Config{Retries: 8}, nil, "8 retries"},
+		{"port space", nobody, rdmacm.Config{PortSpace: 9}, nil, "port space 9"},
+		{"syntax", "192.0.2.2", from, nil, "missing port"},
+		{"family", at(b.IPv6, 1), from, nil, "family of the source"},
+		{"device", nobody, rdmacm.Config{Device: uverbs.Selector{Device: "absent"}}, uverbs.ErrNoDevice, `"absent"`},
+		{"bind", nobody, rdmacm.Config{Source: netip.MustParseAddr("192.0.2.201")}, nil, "no RDMA device has that address"},
+		{"routing", "198.51.100.1:1", rdmacm.Config{}, syscall.ENETUNREACH, "no route"},
+		{"queue pair", at(b.IPv4, 1), rdmacm.Config{Source: a.IPv4, QP: uverbs.QPConfig{SendSGE: 1000}}, syscall.EINVAL, "SendSGE"},
+		{"prepare", at(b.IPv4, 1), rdmacm.Config{Source: a.IPv4, Prepare: func(c *rdmacm.Conn) error { receive(c.QP(), 1); return refusal }}, refusal, ""},
+		{"data", at(b.IPv4, 1), rdmacm.Config{Source: a.IPv4, Data: make([]byte, 57)}, syscall.EMSGSIZE, ""},
+		{"connect", at(b.IPv4, 1), from, syscall.ECONNREFUSED, "nothing listens"},
+		{"ready", "", rdmacm.Config{Source: a.IPv4, Prepare: func(c *rdmacm.Conn) error { return c.QP().Close() }}, net.ErrClosed, "modify"},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			testenv.CheckLeaks(t)
+			if c.address == "" {
+				l, _ := listenAcross(t, rdmacm.Config{})
+				c.address = l.Addr().String()
+				accepted := background(func() (*rdmacm.Conn, error) { return l.Accept(t.Context()) })
+				t.Cleanup(func() {
+					_, err := accepted()
+					wantError(t, err, context.Canceled, "")
+				})
+			}
+			_, err := rdmacm.Dial(limited(t), c.address, c.config)
+			wantError(t, err, c.want, c.text)
+		})
+	}
+}
+
+func TestDialCancelledAtEachCommandLeaksNothing(t *testing.T) {
+	testenv.CheckLeaks(t)
+	l, config := listenAcross(t, rdmacm.Config{})
+	for _, command := range []string{"CREATE_ID", "RESOLVE_ADDR", "RESOLVE_ROUTE", "INIT_QP_ATTR", "CONNECT"} {
+		ctx, cancel := context.WithCancel(limited(t))
+		trace(t, "rdma_cm "+command, cancel)
+		_, err := rdmacm.Dial(ctx, l.Addr().String(), config)
+		wantError(t, err, context.Canceled, "")
+		cancel()
+	}
+	// Accept passes over the request that was given up.
+	client, server := connect(t, l, l.Addr().String(), config)
+	exercise(client.QP(), server.QP())
+}
+
+func TestResolutionIsRetriedWithinTheDeadline(t *testing.T) {
+	testenv.CheckLeaks(t)
+	a, _ := testenv.Devices()
+	var attempts atomic.Int32
+	trace(t, "rdma_cm RESOLVE_ADDR", func() { attempts.Add(1) })
+	config := rdmacm.Config{Source: a.IPv4, ResolveTimeout: 2 * time.Millisecond}
+	_, err := rdmacm.Resolve(within(t, 300*time.Millisecond), nobody, config)
+	wantError(t, err, context.DeadlineExceeded, "")
+
+	// This neighbour is not in the cache, and answers late.
+	slow := testenv.NewNamespace(t)
+	testenv.Impair(t, testenv.Faults{Delay: 200 * time.Millisecond})
+	attempts.Store(0)
+	closing(t, must(rdmacm.Resolve(limited(t), at(slow.IPv4, 1), config)))
+	if attempts.Load() < 2 {
+		t.Errorf("it took %d attempts", attempts.Load())
+	}
+}
+
+func TestSilentPeer(t *testing.T) {
+	testenv.CheckLeaks(t)
+	l, config := listenAcross(t, rdmacm.Config{})
+	config.EventTimeout = 50 * time.Millisecond
+	_, err := rdmacm.Dial(limited(t), l.Addr().String(), config)
+	wantError(t, err, context.DeadlineExceeded, "event timeout of 50ms")
+
+	config.EventTimeout = 0
+	client := must(rdmacm.Resolve(limited(t), l.Addr().String(), config))
+	check(client.CreateQP(uverbs.QPConfig{}))
+	trace(t, "rdma_cm CONNECT", func() { go client.Close() })
+	wantError(t, client.Connect(limited(t), nil), net.ErrClosed, "")
+	check(client.Close())
+}
+
+func TestReject(t *testing.T) {
+	testenv.CheckLeaks(t)
+	refusal := errors.New("not you")
+	l, config := listenAcross(t, rdmacm.Config{Prepare: func(*rdmacm.Conn) error { return refusal }})
+	why := strings.Repeat("r", rdmacm.MaxRejectData)
+
+	dialed := dialing(limited(t), l.Addr().String(), config)
+	request := must(l.Request(limited(t)))
+	wantError(t, request.Reject([]byte(why+"!")), syscall.EMSGSIZE, "149 bytes")
+	check(request.Reject([]byte(why)))
+	if _, err := dialed(); string(wantRejection(t, err, rdmacm.RejectApplication)) != why {
+		t.Errorf("the data of %v is wrong", err)
+	}
+
+	dialed = dialing(limited(t), l.Addr().String(), config)
+	_, err := l.Accept(limited(t))
+	wantError(t, err, refusal, "")
+	_, err = dialed()
+	wantRejection(t, err, rdmacm.RejectApplication)
+}
+
+func TestBacklog(t *testing.T) {
+	testenv.CheckLeaks(t)
+	l, config := listenAcross(t, rdmacm.Config{Backlog: 2})
+	failures := make(chan error)
+	for range 3 {
+		go func() {
+			_, err := rdmacm.Dial(t.Context(), l.Addr().String(), config)
+			failures <- err
+		}()
+	}
+	if data := wantRejection(t, <-failures, rdmacm.RejectNoResources); !bytes.Equal(data, padded("", rdmacm.MaxRejectData)) {
+		t.Errorf("the rejection shows %q", data)
+	}
+	check(l.Close())
+	wantRejection(t, <-failures, rdmacm.RejectApplication)
+	wantRejection(t, <-failures, rdmacm.RejectApplication)
+	_, err := l.Accept(limited(t))
+	wantError(t, err, net.ErrClosed, "")
+}
+
+func TestDisconnectOutlastsALostMessage(t *testing.T) {
+	if testing.Short() {
+		t.Skip("the kernel sends it again only after 4 s")
+	}
+	client, server := pair(t)
+	loss := testenv.Impair(t, testenv.Faults{LossPercent: 100})
+	wantError(t, client.Disconnect(within(t, 50*time.Millisecond)), context.DeadlineExceeded, "")
+	testenv.Eventually(t, "the loss", func() bool { return loss.Dropped() > 0 })
+	loss.Clear()
+	check(client.Disconnect(limited(t)))
+	wantEnd(t, server, rdmacm.ErrDisconnected)
+}
+
+func TestDeviceRemoval(t *testing.T) {
+	testenv.CheckLeaks(t)
+	a, _ := testenv.Devices()
+	wildcard := listen(t, ":0", rdmacm.Config{})
+	device := testenv.AddDevice(t)
+	bound := listen(t, at(device.IPv4, 0), rdmacm.Config{})
+	config := rdmacm.Config{Source: a.IPv4}
+	_, server := connect(t, wildcard, at(device.IPv4, wildcard.Addr().Port()), config)
+	receive(server.QP(), 1)
+
+	// The removal finishes although nothing has been closed.
+	check(<-device.Remove(t))
+	wantEnd(t, server, uverbs.ErrDeviceRemoved)
+	for range 2 {
+		_, err := bound.Accept(limited(t))
+		wantError(t, err, uverbs.ErrDeviceRemoved, "")
+	}
+	client, server := connect(t, wildcard, at(a.IPv4, wildcard.Addr().Port()), config)
+	exercise(client.QP(), server.QP())
+}
+
+// dropper changes its credentials twice, with connections in every stage.
+var dropper = testenv.NewRole("dropper", func([]string) error {
+	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
+	defer cancel()
+	a, b := testenv.Devices()
+	l := must(rdmacm.Listen(ctx, at(b.IPv4, 80), rdmacm.Config{}))
+	var moved atomic.Int32
+	ioctl.SetTrace(func(line string) {
+		if strings.HasPrefix(line, "rdma_cm MIGRATE_ID") {
+			moved.Add(1)
+		}
+	})
+	dial := func() func() (*rdmacm.Conn, error) {
+		return dialing(ctx, l.Addr().String(), rdmacm.Config{Source: a.IPv4})
+	}
+	for _, change := range []func() error{
+		func() error { return syscall.Setgroups(nil) },
+		func() error { return syscall.Setuid(65534) },
+	} {
+		dialed := dial()
+		oldServer, oldClient := must(l.Accept(ctx)), must(dialed())
+		dialed = dial()
+		pending := must(l.Request(ctx))
+
+		check(change())
+
+		check(errors.Join(pending.CreateQP(uverbs.QPConfig{}), pending.Accept(ctx, nil)))
+		exercise(must(dialed()).QP(), pending.QP())
+		exercise(oldClient.QP(), oldServer.QP())
+		check(oldClient.Disconnect(ctx))
+		<-oldServer.Done()
+		dialed = dial()
+		exercise(must(l.Accept(ctx)).QP(), must(dialed()).QP())
+		if moved.Swap(0) == 0 {
+			return errors.New("the kernel never refused the old file")
+		}
+	}
+	if _, err := rdmacm.Listen(ctx, ":81", rdmacm.Config{}); !errors.Is(err, syscall.EACCES) || os.Getuid() == 0 {
+		return errors.Join(errors.New("the privileges were not dropped"), err)
+	}
+	return l.Close()
+})
+
+func TestSetuid(t *testing.T) { testenv.Run(t, testenv.Command{Role: dropper}) }

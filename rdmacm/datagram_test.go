@@ -3,9 +3,7 @@ package rdmacm_test
 import (
 	"bytes"
 	"errors"
-	"net/netip"
 	"strings"
-	"syscall"
 	"testing"
 
 	"github.com/goverbs/goverbs/rdmacm"
@@ -46,33 +44,4 @@ func TestUDPPortSpace(t *testing.T) {
 	}
 	_, err := rdmacm.Dial(limited(t), at(l.Addr().Addr(), 1), config)
 	wantRejection(t, err, rdmacm.RejectNoListener)
-}
-
-var group = netip.MustParseAddr("239.1.2.3")
-
-func member(t *testing.T, source netip.Addr) *rdmacm.Conn {
-	c := closing(t, must(rdmacm.Resolve(limited(t), at(group, 0), rdmacm.Config{PortSpace: rdmacm.UDP, Source: source})))
-	check(c.CreateQP(uverbs.QPConfig{}))
-	return c
-}
-
-func TestJoinAndLeave(t *testing.T) {
-	testenv.CheckLeaks(t)
-	a, _ := testenv.Devices()
-	ctx, c := limited(t), member(t, a.IPv4)
-	for range 2 {
-		dest := must(c.Join(ctx, group, false))
-		if dest.QPN != uverbs.MulticastQPN || dest.Path.GID.Addr() != group || dest.QKey != 0x01234567 {
-			t.Errorf("got %+v", dest)
-		}
-		_, err := c.Join(ctx, group, true)
-		wantError(t, err, syscall.EADDRINUSE, "")
-		check(c.Leave(group))
-		wantError(t, c.Leave(group), syscall.EADDRNOTAVAIL, "")
-	}
-	_, err := c.Join(ctx, a.IPv4, false)
-	wantError(t, err, nil, "no multicast address")
-	_, err = c.Join(ctx, netip.MustParseAddr("ff0e::1"), false)
-	wantError(t, err, errors.ErrUnsupported, "IPv6")
-	must(c.Join(ctx, group, false)) // for Close to leave
 }

@@ -1,0 +1,71 @@
+package stream_test
+
+import (
+	"context"
+	"errors"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/goverbs/goverbs/rdmacm"
+	"github.com/goverbs/goverbs/rdmacm/stream"
+	"github.com/goverbs/goverbs/rdmacm/stream/internal/wire"
+	"github.com/goverbs/goverbs/testenv"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+func dialRaw(ctx context.Context, l *stream.Listener, hello []byte) (*rdmacm.Conn, error) {
+	config := across(stream.Config{}).CM
+	config.Data = hello
+	return rdmacm.Dial(ctx, l.Addr().String(), config)
+}
+
+func TestABadPeerLosesOnlyItsOwnConnection(t *testing.T) {
+	testenv.CheckLeaks(t)
+	l := listen(t, stream.Config{})
+	client, server := connect(t, l, stream.Config{})
+	hello := wire.Hello{Size: wire.MinRing}.Marshal()
+
+	later := wire.Hello{Size: wire.MinRing}.Marshal()
+	later[4]++
+	for want, data := range map[string][]byte{"not a goverbs stream": []byte("GET / HTTP/1.1"), "version 2": later} {
+		_, err := dialRaw(t.Context(), l, data)
+		if refusal, ok := errors.AsType[*rdmacm.RejectError](err); !ok || !strings.Contains(string(refusal.Data), want) {
+			t.Errorf("got %v, want a refusal with %q", err, want)
+		}
+	}
+
+	for want, request := range map[string]work.Send{
+		"used a Send":   {Op: work.OpSend},
+		"freed 5 bytes": {Op: work.OpWriteImm, Imm: 5},
+	} {
+		bad := must(dialRaw(t.Context(), l, hello))
+		victim := must(l.Accept())
+		must(bad.QP().PostSend([]work.Send{request}))
+		if _, err := victim.Read(make([]byte, 1)); !errors.Is(err, syscall.ECONNRESET) || !strings.Contains(err.Error(), want) {
+			t.Errorf("got %v, want a reset with %q", err, want)
+		}
+		<-bad.Done()
+		wantError(t, "Close", errors.Join(bad.Close(), victim.Close()), nil)
+	}
+	exchange(t, client, server, 1000)
+}
+
+func TestDialToSomethingElse(t *testing.T) {
+	testenv.CheckLeaks(t)
+	l := must(rdmacm.Listen(t.Context(), "localhost:0", rdmacm.Config{}))
+	defer l.Close()
+	served := make(chan error, 1)
+	go func() {
+		err := must(l.Request(t.Context())).Reject(wire.Refusal("out of \x1bmemory", rdmacm.MaxRejectData))
+		c := must(l.Accept(t.Context()))
+		<-c.Done()
+		served <- errors.Join(err, c.Close())
+	}()
+	for _, want := range []string{`"out of \x1bmemory"`, "not a goverbs stream"} {
+		if _, err := stream.Dial(t.Context(), l.Addr().String(), stream.Config{}); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("got %v, want %s", err, want)
+		}
+	}
+	wantError(t, "the listener", <-served, nil)
+}

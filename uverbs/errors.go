@@ -50,7 +50,7 @@ func (c *Context) failure(operation string, err error) error {
 
 // invalid is an argument that was refused before the kernel saw it. It matches
 // EINVAL, as the kernel's refusal would.
-type invalid string //nolint:errname // reads better at its many uses
+type invalid string
 
 func invalidf(format string, args ...any) error { return invalid(fmt.Sprintf(format, args...)) }
 

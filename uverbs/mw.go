@@ -103,7 +103,7 @@ func (qp *QP) PostBind(mw *MW, request Bind) (work.Remote, error) {
 }
 
 func (qp *QP) checkBind(mw *MW, request Bind) error {
-	problem := ""
+	var problem string
 	switch {
 	case qp.config.Type != RC && qp.config.Type != UC:
 		problem = "only RC and UC queue pairs bind windows"

@@ -7,6 +7,8 @@ import "strconv"
 type Status uint8 //nolint:errname // named for its first use, as syscall.Errno is
 
 // The statuses, with the numbers that libibverbs gives them.
+//
+//nolint:errname // they are statuses first
 const (
 	Success              Status = 0
 	LocalLength          Status = 1

@@ -17,7 +17,7 @@ var (
 	// ErrRegistered means that a live server already has the id.
 	ErrRegistered = errors.New("a live server has already registered this id")
 	// ErrPeerDied means that the server ended without answering. The call may
-	// have run.
+	// have run, unless the error matches ErrUnknownID too.
 	ErrPeerDied = errors.New("the server died or closed the segment")
 	// ErrNested refuses a call under a handler's context.
 	ErrNested = errors.New("a handler may not make calls; let its client send both in one batch")

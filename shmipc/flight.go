@@ -94,6 +94,8 @@ func (s *Segment) collect(f *flight, interrupted error, out []byte, p *InPlace) 
 			return 0, errOverwritten
 		case alive:
 			return 0, cmp.Or(interrupted, errOverwritten)
+		case state.phase() == phaseRequested:
+			return 0, errNeverTaken
 		default:
 			return 0, ErrPeerDied
 		}
@@ -113,7 +115,10 @@ func (s *Segment) collect(f *flight, interrupted error, out []byte, p *InPlace) 
 	return size, nil
 }
 
-var errOverwritten = corruptf("the call's node was overwritten")
+var (
+	errOverwritten = corruptf("the call's node was overwritten")
+	errNeverTaken  = fmt.Errorf("%w before it took the call: %w", ErrPeerDied, ErrUnknownID)
+)
 
 func (f *flight) failure(r reply) error {
 	switch {

@@ -94,7 +94,11 @@ func (v *view) retire(id memberID) {
 
 	var keptNodes, keptBlocks []run
 	for i := range v.nodes {
-		if n := &v.nodes[i]; v.abandon(n, id) {
+		n := &v.nodes[i]
+		if state := n.load(); state.server() == id && state.open(state.client()) && v.alive(state.client()) {
+			v.members[state.client().index()].replies.ring()
+		}
+		if v.abandon(i, id) {
 			keptNodes = append(keptNodes, run{i, 1})
 			keptBlocks = append(keptBlocks, run{int(n.request.firstBlock), int(n.request.blocks)})
 		}

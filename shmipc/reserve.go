@@ -160,7 +160,7 @@ func (b *batch) finish() {
 	if b.reserved {
 		for i := range b.flights {
 			f := &b.flights[i]
-			if f.open && s.abandon(f.node, s.id) {
+			if f.open && s.abandon(f.index, s.id) {
 				step(stepAbandoned)
 				s.client.adopt(*f)
 			} else {

@@ -49,10 +49,13 @@ type poller struct {
 
 const (
 	// A handler is quick once it has returned within quickTime quickRuns times
-	// in a row. From then on one run in sampleEvery is timed.
+	// in a row. From then on one run in sampleEvery is timed. One that has
+	// lost the baton to the watchdog needs blockedRuns more, so that a handler
+	// which blocks now and then doesn't keep doing so with the baton in hand.
 	quickTime   = 20 * time.Microsecond
 	quickRuns   = 8
 	sampleEvery = 64
+	blockedRuns = 4096
 )
 
 type service struct {
@@ -163,6 +166,9 @@ func (v *server) claim(n *node) bool {
 	for range maxRetries {
 		state := n.load()
 		if !state.requestedOf(v.segment.id) {
+			if state&flagAbandoned != 0 && state.phase() == phaseInService {
+				v.rouseWatchdog()
+			}
 			return false
 		}
 		if n.move(state, state.in(phaseInService)) {
@@ -186,62 +192,4 @@ func (v *server) noteListed(i int) {
 		v.watched, v.watchedIndex = n, i
 	}
 	v.last = n
-}
-
-const (
-	// watchdogPeriod bounds how long a quick handler that blocks holds up other
-	// calls. While only slow handlers run, cancelPeriod is enough.
-	watchdogPeriod = time.Millisecond
-	cancelPeriod   = 10 * time.Millisecond
-)
-
-// watchdog takes the baton from a blocked handler, and cancels the contexts of
-// abandoned calls. It costs nothing while the server is idle.
-func (v *server) watchdog() {
-	timer := time.NewTimer(watchdogPeriod)
-	defer timer.Stop()
-	for seen := uint64(0); ; {
-		select {
-		case <-v.segment.Done():
-			return
-		case <-v.watchdogNeeded:
-		case <-timer.C:
-		}
-		// Set before looking, as with a bell: a worker starts a call and then
-		// looks at this.
-		turn := v.turn.Load()
-		if turn == seen {
-			if turn%2 == 1 && v.turn.CompareAndSwap(turn, turn+1) {
-				v.passBaton()
-			}
-			v.watchdogResting.Store(true)
-		}
-		busy := v.cancelAbandoned()
-		switch now := v.turn.Load(); {
-		case now != seen:
-			seen = now
-			v.watchdogResting.Store(false)
-			timer.Reset(watchdogPeriod)
-		case busy:
-			timer.Reset(cancelPeriod)
-		}
-	}
-}
-
-func (v *server) rouseWatchdog() {
-	if v.watchdogResting.Load() && v.watchdogResting.Swap(false) {
-		signal(v.watchdogNeeded)
-	}
-}
-
-// cancelAbandoned reports whether any handler is watching its context.
-func (v *server) cancelAbandoned() (busy bool) {
-	v.workersMu.Lock()
-	defer v.workersMu.Unlock()
-	for _, w := range v.workers {
-		if w.ctx.Load().cancelIfAbandoned() {
-			busy = true
-		}
-	}
-	return busy
 }

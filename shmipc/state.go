@@ -96,9 +96,10 @@ func (n *node) move(from, to nodeState) bool {
 // on the segment can make one fail so often.
 const maxRetries = 1 << 16
 
-// abandon gives up client's call in n, and reports whether its server is still
+// abandon gives up client's call in a node, and reports whether its server is still
 // using the node and its blocks.
-func (v *view) abandon(n *node, client memberID) (inUse bool) {
+func (v *view) abandon(node int, client memberID) (inUse bool) {
+	n := &v.nodes[node]
 	for range maxRetries {
 		s := n.load()
 		switch {
@@ -110,7 +111,12 @@ func (v *view) abandon(n *node, client memberID) (inUse bool) {
 			}
 		case !v.alive(s.server()):
 			return false
-		case s&flagAbandoned != 0 || n.move(s, s|flagAbandoned):
+		case s&flagAbandoned != 0:
+			return true
+		case n.move(s, s|flagAbandoned):
+			// Listing the node again has its server cancel the handler's context.
+			v.list(s.server(), node)
+			v.members[s.server().index()].requests.ring()
 			return true
 		}
 	}

@@ -63,7 +63,7 @@ func (w *worker) regainBaton() bool {
 			return true
 		}
 		if w.service != nil {
-			w.service.streak.Store(0)
+			w.service.streak.Store(-blockedRuns)
 		}
 	}
 	v.workerIdle()
@@ -111,7 +111,7 @@ func (s *service) record(took time.Duration) {
 		s.streak.Store(min(streak+1, quickRuns+1))
 	case streak > quickRuns:
 		s.streak.Store(quickRuns)
-	default:
+	case streak > 0:
 		s.streak.Store(0)
 	}
 }

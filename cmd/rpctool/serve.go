@@ -28,6 +28,7 @@ URL is rdma://HOST:PORT, tcp://HOST:PORT or shm://NAME. Port 0 picks a free one.
 	}
 	config := rpcFlags(cmd)
 	grace := cmd.Flags().Duration("grace", 5*time.Second, "how long calls in flight may take to finish after SIGINT or SIGTERM")
+	metrics := cmd.Flags().String("metrics", "", "serve Prometheus metrics at http://`ADDR`/metrics, such as 127.0.0.1:9471")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		cfg, err := config()
 		if err != nil {
@@ -39,6 +40,13 @@ URL is rdma://HOST:PORT, tcp://HOST:PORT or shm://NAME. Port 0 picks a free one.
 		}
 		defer server.Close()
 		rpcload.Register(server)
+		if *metrics != "" {
+			web, err := serveMetrics(server, *metrics)
+			if err != nil {
+				return err
+			}
+			defer web.Close()
+		}
 		return serve(cmd.Context(), server, args[0], *grace)
 	}
 	root.AddCommand(cmd)
@@ -71,8 +79,13 @@ func serve(ctx context.Context, server *rpc.Server, url string, grace time.Durat
 func rpcFlags(cmd *cobra.Command) func() (rpc.Config, error) {
 	verbose := cmd.Flags().BoolP("verbose", "v", false, "log each connection, and what it was granted")
 	device := cmd.Flags().StringP("device", "d", "", "the RDMA device (by default the address chooses)")
-	return func() (rpc.Config, error) {
-		var cfg rpc.Config
+	file := cmd.Flags().String("config", "", "take settings from the msg block of this JSON `FILE`; flags override them")
+	return func() (cfg rpc.Config, err error) {
+		if cmd.Flags().Changed("config") {
+			if cfg, err = rpc.LoadConfig(*file); err != nil {
+				return cfg, err
+			}
+		}
 		cfg.Logger = rpcLogger(*verbose)
 		if *device != "" {
 			cfg.RDMA.Device = *device

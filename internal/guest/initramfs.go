@@ -25,7 +25,13 @@ set -e
 export PATH=/bin
 /bin/busybox --install -s /bin
 mount -t devtmpfs dev /dev
-for module in %s; do insmod /$module; done
+for module in %s; do
+	case $module in
+	bonding.ko) insmod /$module max_bonds=0 ;;
+	dummy.ko) insmod /$module numdummies=0 ;;
+	*) insmod /$module ;;
+	esac
+done
 for port in $(seq %d); do
 	until [ -e /dev/vport*p$port ]; do usleep 10000; done
 done
@@ -93,12 +99,14 @@ func quote(s string) string { return "'" + strings.ReplaceAll(s, "'", `'\''`) + 
 
 // moduleFiles lists the modules to load, each once and after its dependencies.
 func (cfg *Config) moduleFiles(k *kernel) []string {
-	names := slices.Concat(bootModules, wireModules)
-	if !cfg.NoRDMA {
-		names = append(names, rdmaModules...)
-	}
-	if cfg.Cable != nil {
-		names = append(names, cardModules...)
+	var names []string
+	switch {
+	case cfg.NoRDMA:
+		names = bootModules
+	case cfg.Cable != nil:
+		names = slices.Concat(bootModules, rdmaModules, cardModules)
+	default:
+		names = slices.Concat(bootModules, rdmaModules, wireModules)
 	}
 	var files []string
 	for _, name := range names {

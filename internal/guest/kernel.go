@@ -20,10 +20,11 @@ import (
 )
 
 // The modules of a guest, by what they are for. rdma_rxe needs crc32_generic
-// on 6.1 without listing it as a dependency.
+// on 6.1 without listing it as a dependency. The cache holds only these, so a
+// change here needs a new cacheDir.
 var (
 	bootModules = []string{"virtio_pci", "virtio_console", "9pnet_virtio", "9p"}
-	wireModules = []string{"veth", "bridge", "sch_netem", "dummy"}
+	wireModules = []string{"veth", "bridge", "sch_netem", "dummy", "bonding"}
 	rdmaModules = []string{"crc32_generic", "rdma_rxe", "rdma_ucm"}
 	cardModules = []string{"virtio_net"}
 )
@@ -44,6 +45,7 @@ type kernel struct {
 }
 
 const (
+	cacheDir     = "goverbs/kernels-v2"
 	manifestFile = "kernel.json"
 	imageFile    = "image"
 )
@@ -129,7 +131,7 @@ func cached(key string, fill func(dir string) error) (*kernel, error) {
 	if err != nil {
 		return nil, err
 	}
-	k := &kernel{dir: filepath.Join(cache, "goverbs", "kernels-v1", key)}
+	k := &kernel{dir: filepath.Join(cache, cacheDir, key)}
 	if err := os.MkdirAll(filepath.Dir(k.dir), 0o755); err != nil {
 		return nil, err
 	}

@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"math"
 	"net/netip"
 	"os"
 	"sync"
@@ -15,6 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/goverbs/goverbs/internal/memlock"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -90,7 +90,7 @@ func (rdmaNetwork) listen(ctx context.Context, address string, server *Server) (
 		return nil, err
 	}
 	page := os.Getpagesize()
-	if need, limit := (minConnBlocks*e.MetadataBlockSize+page-1)/page*page, lockLimit(); need > limit {
+	if need, limit := (minConnBlocks*e.MetadataBlockSize+page-1)/page*page, memlock.Limit(); need > limit {
 		tooLow := &uverbs.MemlockError{Need: uint64(need), Limit: uint64(limit), Err: unix.ENOMEM}
 		return nil, errors.Join(fmt.Errorf("not even one connection would fit: %w", tooLow), l.Close())
 	}
@@ -123,7 +123,7 @@ func newRDMADomain(conn *rdmacm.Conn) (*rdmaDomain, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &rdmaDomain{pd: pd, device: conn.Hold(), limit: lockLimit()}, nil
+	return &rdmaDomain{pd: pd, device: conn.Hold(), limit: memlock.Limit()}, nil
 }
 
 func (d *rdmaDomain) alloc(size int, use memoryUse) (*region, error) {
@@ -153,16 +153,3 @@ func newRegion(mr *uverbs.MR, err error) (*region, error) {
 func (d *rdmaDomain) lockLimit() int { return d.limit }
 
 func (d *rdmaDomain) close() error { return errors.Join(d.pd.Close(), d.device.Close()) }
-
-// lockLimit returns how many bytes the process may register. It is only a
-// plan: a registration may fail below it.
-func lockLimit() int {
-	var limit unix.Rlimit
-	var caps [2]unix.CapUserData
-	header := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
-	if unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) != nil || unix.Capget(&header, &caps[0]) != nil ||
-		caps[0].Effective&(1<<unix.CAP_IPC_LOCK) != 0 {
-		return math.MaxInt
-	}
-	return int(min(limit.Cur, math.MaxInt))
-}

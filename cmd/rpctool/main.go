@@ -76,6 +76,9 @@ func prepare(cmd *cobra.Command, ran *bool) {
 	if !cmd.Runnable() {
 		cmd.Args, cmd.RunE = cobra.ArbitraryArgs, needSubcommand
 	}
+	if cmd.Flags().Lookup("device") != nil {
+		_ = cmd.RegisterFlagCompletionFunc("device", completeDevices) // It fails if the command has its own.
+	}
 	if run := cmd.RunE; run != nil {
 		cmd.RunE = func(cmd *cobra.Command, args []string) error {
 			*ran = true

@@ -21,18 +21,18 @@ type Conn struct{ conn *netlink.Conn }
 
 // Dial opens a Conn, or fails with ErrNoRDMA.
 func Dial() (*Conn, error) {
-	conn, err := netlink.Dial(unix.NETLINK_RDMA, nil)
+	conn, err := Socket()
 	if errors.Is(err, unix.EPROTONOSUPPORT) {
 		return nil, ErrNoRDMA
 	}
 	if err != nil {
 		return nil, fmt.Errorf("open RDMA netlink: %w", err)
 	}
-	return NewConn(conn), nil
+	return &Conn{conn}, nil
 }
 
-// NewConn wraps a socket, which in tests replays recorded replies.
-func NewConn(conn *netlink.Conn) *Conn { return &Conn{conn} }
+// Socket opens the socket under a Conn. Tests replace it to replay recorded replies.
+var Socket = func() (*netlink.Conn, error) { return netlink.Dial(unix.NETLINK_RDMA, nil) }
 
 // Close closes the socket.
 func (c *Conn) Close() error { return c.conn.Close() }

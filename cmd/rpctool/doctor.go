@@ -1,0 +1,98 @@
+package main
+
+import (
+	"fmt"
+	"io"
+	"net/url"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/goverbs/goverbs/internal/cli"
+	"github.com/goverbs/goverbs/internal/doctor"
+)
+
+func init() {
+	cmd := &cobra.Command{
+		Use:   "doctor [PEER]",
+		Short: "Find out why RDMA doesn't work here, or towards a peer",
+		Long: `Check the kernel, devices, ports and limits of this host and, given the URL of an
+RPC server, the path to it. Each finding says what was seen, why it matters and
+how to fix it. Nothing is changed. The exit status is 1 if RDMA can't work.
+
+Run it as the user, and in the container, that your program runs in. The peer
+gets a few hundred calls of the method echo, which it need not have.`,
+		Example: `  rpctool doctor
+  rpctool doctor rdma://192.0.2.2:7471 --json
+  rpctool doctor --ring-block 256M --ring-blocks 16`,
+		Args:    cobra.MaximumNArgs(1),
+		GroupID: groupHost,
+	}
+	asJSON := jsonFlag(cmd)
+	config := clientFlags(cmd)
+	var cfg doctor.Config
+	segment, block := cli.Size(20<<20), cli.Size(512<<10)
+	cmd.Flags().DurationVar(&cfg.Timeout, "timeout", 5*time.Second, "how long each probe of the peer may take")
+	cmd.Flags().Var(&segment, "shm-size", "the room that /dev/shm should have")
+	cmd.Flags().Var(&block, "ring-block", "the block size of the PSRDADA ring that should fit")
+	cmd.Flags().IntVar(&cfg.RingBlocks, "ring-blocks", 4, "its number of blocks")
+	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
+		if cfg.Timeout <= 0 || cfg.RingBlocks <= 0 {
+			return cli.Usagef("--timeout and --ring-blocks must be positive")
+		}
+		cfg.SharedMemory, cfg.RingBlock = int64(segment), int64(block)
+		if len(args) > 0 {
+			cfg.Peer = args[0]
+			u, err := url.Parse(cfg.Peer)
+			if err != nil || !slices.Contains([]string{"rdma", "tcp", "shm"}, u.Scheme) || u.Scheme != "shm" && u.Port() == "" {
+				return cli.Usagef("PEER is %q; it must be a URL such as rdma://192.0.2.2:7471", cfg.Peer)
+			}
+		}
+		if cfg.RPC, err = config(); err != nil {
+			return err
+		}
+		if cfg.Peer != "" && cli.IsTerminal(os.Stderr) {
+			fmt.Fprintln(os.Stderr, "probing", cli.Safe(cfg.Peer), "...")
+		}
+		report := doctor.Run(cmd.Context(), cfg)
+		if err := cmd.Context().Err(); err != nil {
+			return fmt.Errorf("interrupted: %w", err)
+		}
+		if out := cmd.OutOrStdout(); *asJSON {
+			err = cli.JSON(out, report)
+		} else {
+			_, err = io.WriteString(out, renderReport(out, report))
+		}
+		if err == nil && !report.OK {
+			err = cli.ErrReported
+		}
+		return err
+	}
+	root.AddCommand(cmd)
+}
+
+func renderReport(out io.Writer, report doctor.Report) string {
+	marks := map[doctor.Level]string{
+		doctor.OK:      cli.Good.Paint(out, "ok  "),
+		doctor.Warning: cli.Warning.Paint(out, "WARN"),
+		doctor.Failure: cli.Bad.Paint(out, "FAIL"),
+	}
+	var text strings.Builder
+	for _, f := range report.Findings {
+		fmt.Fprintf(&text, "%s  %s\n", marks[f.Level], strings.ReplaceAll(cli.SafeLines(f.Seen), "\n", "\n      "))
+		if f.Level != doctor.OK {
+			command, remark, _ := strings.Cut(cli.Safe(f.Fix), "   # ")
+			fmt.Fprintf(&text, "      why: %s\n      fix: %s\n", cli.Safe(f.Why), cli.Bold.Paint(out, command))
+			if remark != "" {
+				fmt.Fprintf(&text, "           # %s\n", remark)
+			}
+		}
+	}
+	if report.OK {
+		return text.String() + "\nNothing stands in the way.\n"
+	}
+	return text.String() + "\nIt can't work until what is marked FAIL is mended.\n"
+}

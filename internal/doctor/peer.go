@@ -1,0 +1,266 @@
+package doctor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"net/url"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/goverbs/goverbs/internal/cli"
+	"github.com/goverbs/goverbs/internal/inventory"
+	"github.com/goverbs/goverbs/internal/monitor"
+	"github.com/goverbs/goverbs/rdmacm"
+	"github.com/goverbs/goverbs/rpc"
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+// The probes are calls of echo. A server without that method serves as well,
+// since its refusal has made the round trip too.
+const (
+	smallProbe = 16
+	largeProbe = 6000 // fills a packet of the largest MTU
+	lossProbes = 200
+)
+
+func (e *exam) checkPeer(ctx context.Context) {
+	u, err := url.Parse(e.Peer)
+	if err != nil || !strings.EqualFold(u.Scheme, "rdma") {
+		if client := e.connect(ctx, ""); client != nil {
+			client.Close()
+		}
+		return
+	}
+	if e.failed() {
+		e.add(Finding{
+			ID: "peer-unchecked", Level: Warning, Seen: e.Peer + " was not tried",
+			Why: "This host can't use RDMA yet.", Fix: "rpctool doctor " + e.Peer + "   # after mending the failures above",
+		})
+		return
+	}
+	if !e.checkRoute(ctx, u.Hostname()) {
+		return
+	}
+	if client := e.connect(ctx, u.Host); client != nil {
+		defer client.Close()
+		e.checkPath(ctx, client, u.Hostname())
+	}
+}
+
+// checkRoute reports whether packets to host leave through an RDMA device.
+func (e *exam) checkRoute(ctx context.Context, host string) bool {
+	ctx, cancel := context.WithTimeout(ctx, e.Timeout)
+	defer cancel()
+	peers, err := net.DefaultResolver.LookupIPAddr(ctx, host)
+	if err != nil {
+		e.add(Finding{
+			ID: "peer-name", Level: Failure, Seen: err.Error(), Why: "RDMA finds its peer by IP address.",
+			Fix: "getent hosts HOST   # or give the address of the peer's RDMA interface",
+		})
+		return false
+	}
+	var finding Finding
+	for _, peer := range peers {
+		if finding = e.examineRoute(peer); finding.Level == OK {
+			break
+		}
+	}
+	e.add(finding)
+	return finding.Level == OK
+}
+
+func (e *exam) examineRoute(peer net.IPAddr) Finding {
+	options := &netlink.RouteGetOptions{Oif: peer.Zone}
+	if source, err := netip.ParseAddr(e.RPC.Client.Source); err == nil {
+		netdev, ok := e.findGID(func(g inventory.GID) bool { return g.GID == uverbs.GIDOf(source) })
+		if _, err := uverbs.Choose(uverbs.Selector{Source: source}); err != nil && !ok {
+			return Finding{
+				ID: "route-not-rdma", Level: Failure, Seen: fmt.Sprintf("no RDMA device has the source address %v", source),
+				Why: "RDMA can leave only through an interface that has an RDMA device.",
+				Fix: "rpctool devices   # lists the addresses that can be a source",
+			}
+		}
+		options.SrcAddr, options.Oif = source.AsSlice(), netdev
+	}
+	routes, err := netlink.RouteGetWithOptions(peer.IP, options)
+	var link netlink.Link
+	if err == nil {
+		link, err = netlink.LinkByIndex(routes[0].LinkIndex)
+	}
+	if err != nil {
+		return Finding{
+			ID: "no-route", Level: Failure, Seen: fmt.Sprintf("there is no route to %v: %v", &peer, err),
+			Why: "RDMA follows the IP routing table.",
+			Fix: fmt.Sprintf("sudo ip route add %v via GATEWAY dev NETDEV", peer.IP),
+		}
+	}
+	name := link.Attrs().Name
+	_, hasGID := e.findGID(func(g inventory.GID) bool { return g.Netdev == name })
+	switch {
+	case routes[0].Type == unix.RTN_LOCAL:
+		return Finding{ID: "route", Level: OK, Seen: fmt.Sprintf("%v is this host", &peer)}
+	case hasGID || link.Type() == "ipoib":
+		return Finding{ID: "route", Level: OK, Seen: fmt.Sprintf("the route to %v leaves by %s, which has RDMA", &peer, name)}
+	}
+	return Finding{
+		ID: "route-not-rdma", Level: Failure, Seen: fmt.Sprintf("the route to %v leaves by %s, which has no RDMA device", &peer, name),
+		Why: "TCP works that way and RDMA doesn't. Often a name stands for the peer's management address.",
+		Fix: "rpctool devices   # on the peer, lists the address to use; or here: sudo rpctool rxe add NAME " + name,
+	}
+}
+
+func (e *exam) findGID(match func(inventory.GID) bool) (netdev string, ok bool) {
+	for _, d := range e.devices {
+		for _, p := range d.Ports {
+			if i := slices.IndexFunc(p.GIDs, match); i >= 0 {
+				return p.GIDs[i].Netdev, true
+			}
+		}
+	}
+	return "", false
+}
+
+func (e *exam) dial(ctx context.Context) (*rpc.Client, error) {
+	ctx, cancel := context.WithTimeout(ctx, e.Timeout)
+	defer cancel()
+	cfg := e.RPC
+	cfg.Client.Connections, cfg.RDMA.ConnectRetries = 1, new(0)
+	cfg.RDMA.CMEventTimeout = rpc.Duration(e.Timeout)
+	return rpc.Dial(ctx, e.Peer, cfg)
+}
+
+// connect returns a client of the peer, or records why there is none. For RDMA,
+// address is the peer's host and port.
+func (e *exam) connect(ctx context.Context, address string) *rpc.Client {
+	client, err := e.dial(ctx)
+	if err == nil {
+		e.pass("peer", "%s accepts a connection", e.Peer)
+		return client
+	}
+	finding := Finding{Level: Failure, Seen: err.Error()}
+	reject, rejected := errors.AsType[*rdmacm.RejectError](err)
+	silent := errors.Is(err, context.DeadlineExceeded) || errors.Is(err, unix.ETIMEDOUT) || errors.Is(err, unix.EHOSTUNREACH)
+	switch {
+	case rejected && reject.Reason == rdmacm.RejectNoListener, !rejected && errors.Is(err, unix.ECONNREFUSED):
+		finding.ID, finding.Why = "no-listener", "The peer is reached, but no program listens on that address and port."
+		finding.Fix = "rpctool serve " + e.Peer + "   # on the peer"
+	case silent && address != "" && e.tcpAnswers(ctx, address):
+		finding.ID, finding.Seen = "rdma-unreachable", "the peer answers over TCP, but not over RDMA: "+err.Error()
+		finding.Why = "It has no RDMA device at that address, something drops UDP port 4791, or its server is stuck."
+		finding.Fix = "rpctool doctor   # on the peer; and on both: sudo iptables -I INPUT -p udp --dport 4791 -j ACCEPT"
+	case silent:
+		finding.ID, finding.Why = "peer-unreachable", "It doesn't answer over TCP either: it is down, or the address or the network is wrong."
+		finding.Fix = "ip neighbour; ping HOST   # show how far packets get"
+	default:
+		finding.ID, finding.Why = "peer-error", "No connection came about: what listens there may be full, or no goverbs server."
+		finding.Fix = "rpctool serve -v " + e.Peer + "   # on the peer, in its place, to test the path alone"
+	}
+	e.add(finding)
+	return nil
+}
+
+// tcpAnswers reports whether the peer's kernel answers, if only with a refusal.
+func (e *exam) tcpAnswers(ctx context.Context, address string) bool {
+	dialer := net.Dialer{Timeout: e.Timeout}
+	if source := net.ParseIP(e.RPC.Client.Source); source != nil {
+		dialer.LocalAddr = &net.TCPAddr{IP: source}
+	}
+	conn, err := dialer.DialContext(ctx, "tcp", address)
+	if err == nil {
+		conn.Close()
+	}
+	return err == nil || errors.Is(err, unix.ECONNREFUSED)
+}
+
+// probe returns an error if a call of that size got no answer.
+func (e *exam) probe(ctx context.Context, client *rpc.Client, size int) error {
+	ctx, cancel := context.WithTimeout(ctx, e.Timeout)
+	defer cancel()
+	_, err := client.Call(ctx, "echo", make([]byte, size), nil)
+	switch rpc.CodeOf(err) {
+	case rpc.DeadlineExceeded, rpc.Unavailable, rpc.Canceled:
+		return err
+	}
+	return nil
+}
+
+// isBlackHole tries both sizes again on a new connection, to tell a path that
+// swallows large packets from a peer that has just died.
+func (e *exam) isBlackHole(ctx context.Context) bool {
+	client, err := e.dial(ctx)
+	if err != nil {
+		return false
+	}
+	defer client.Close()
+	return e.probe(ctx, client, smallProbe) == nil && e.probe(ctx, client, largeProbe) != nil
+}
+
+func (e *exam) checkPath(ctx context.Context, client *rpc.Client, host string) {
+	var conn rpc.ConnectionInfo
+	if conns := client.Connections(); len(conns) > 0 {
+		conn = conns[0]
+	}
+	before, _ := monitor.Take(nil) // Without counters, no loss is seen.
+	var latency cli.Histogram
+	err := e.probe(ctx, client, smallProbe)
+	for begin := time.Now(); err == nil && latency.Count() < lossProbes && time.Since(begin) < e.Timeout/2; {
+		start := time.Now()
+		if err = e.probe(ctx, client, largeProbe); err == nil {
+			latency.Record(time.Since(start))
+		}
+	}
+	after, _ := monitor.Take(nil)
+	retransmissions := lossSigns(before, after, conn.Device)
+
+	const lossFix = "ethtool -S NETDEV | grep -iE 'drop|discard|err'   # on both hosts and the switch; RoCE wants PFC or ECN"
+	switch {
+	case err != nil && latency.Count() == 0 && e.isBlackHole(ctx):
+		// 88 bytes hold RoCE's headers, 28 those of a ping over IPv4.
+		e.add(Finding{
+			ID: "mtu-black-hole", Level: Failure,
+			Seen: fmt.Sprintf("calls of %d bytes pass, and those of %d vanish, at an RDMA MTU of %d", smallProbe, largeProbe, conn.MTU),
+			Why:  "Something on the path has a smaller MTU than both ends, and RDMA doesn't discover that.",
+			Fix: fmt.Sprintf("sudo ip link set NETDEV mtu 1500   # or raise the switches' until this passes: ping -M do -s %d %s",
+				conn.MTU+88-28, host),
+		})
+	case err != nil:
+		e.add(Finding{
+			ID: "calls-fail", Level: Failure, Fix: lossFix,
+			Seen: strings.Join(append([]string{fmt.Sprintf("after %d calls: %v", latency.Count(), err)}, retransmissions...), "; "),
+			Why:  "The peer stopped answering, or the path loses too much to recover.",
+		})
+	case len(retransmissions) > 0:
+		e.add(Finding{
+			ID: "loss", Level: Warning, Fix: lossFix,
+			Seen: fmt.Sprintf("during %d calls, the counters of %s rose: %s", latency.Count(), conn.Device, strings.Join(retransmissions, ", ")),
+			Why:  "Packets were lost and sent again, which costs much speed. The counters include other programs' traffic.",
+		})
+	default:
+		e.pass("path", "%d calls of %d bytes passed at MTU %d with no retransmission; the median took %s",
+			latency.Count(), largeProbe, conn.MTU, cli.Latency(latency.Quantile(0.5)))
+	}
+}
+
+// lossSigns describes the retransmission counters of a device that have risen.
+func lossSigns(before, after *monitor.Sample, device string) (signs []string) {
+	counters := []string{
+		"duplicate_request",
+		"completer_retry_err", "out_of_seq_request", "rcvd_seq_err", // rxe
+		"local_ack_timeout_err", "out_of_sequence", "packet_seq_err", "implied_nak_seq_err", "roce_adp_retrans", // mlx5
+	}
+	for port := 1; before.Find(device, port) != nil && after.Find(device, port) != nil; port++ {
+		for _, name := range counters {
+			if n := after.Find(device, port).Growth(before.Find(device, port), name); n > 0 {
+				signs = append(signs, fmt.Sprintf("%s by %d", name, n))
+			}
+		}
+	}
+	return signs
+}

@@ -1,0 +1,113 @@
+package doctor
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"net"
+	"testing"
+	"time"
+
+	"github.com/vishvananda/netlink"
+
+	"github.com/goverbs/goverbs/internal/rpcload"
+	"github.com/goverbs/goverbs/rpc"
+	"github.com/goverbs/goverbs/testenv"
+)
+
+var quiet = slog.New(slog.DiscardHandler)
+
+// serve starts a server on the second device, and returns its URL.
+func serve(t *testing.T, register func(*rpc.Server)) string {
+	t.Helper()
+	server, err := rpc.NewServer(rpc.Config{Logger: quiet})
+	check(t, err)
+	t.Cleanup(func() { server.Close() })
+	if register != nil {
+		register(server)
+	}
+	_, b := testenv.Devices()
+	listener, err := server.Listen(context.Background(), fmt.Sprintf("rdma://%s:0", b.IPv4))
+	check(t, err)
+	return listener.URL()
+}
+
+// across returns the settings for a peer that is reached over the wire.
+func across(peer string) Config {
+	a, _ := testenv.Devices()
+	cfg := usual
+	cfg.Peer, cfg.RPC.Client.Source, cfg.RPC.Logger = peer, a.IPv4.String(), quiet
+	return cfg
+}
+
+// await runs with a short timeout until the finding id shows. The timeout
+// doubles, since on a busy host a sound probe may miss it too.
+func await(t *testing.T, cfg Config, id string) (r Report) {
+	t.Helper()
+	for cfg.Timeout = time.Second; cfg.Timeout < 20*time.Second && !has(r, id); cfg.Timeout *= 2 {
+		r = Run(t.Context(), cfg)
+	}
+	return r
+}
+
+func TestHealthyPeer(t *testing.T) {
+	testenv.CheckLeaks(t)
+	want(t, await(t, across(serve(t, rpcload.Register)), "path"), OK, "path", "MTU 4096", "")
+}
+
+func TestPeerWithoutEcho(t *testing.T) {
+	want(t, await(t, across(serve(t, nil)), "path"), OK, "path", "MTU 4096", "")
+}
+
+func TestRoutes(t *testing.T) {
+	a, _ := testenv.Devices()
+	a.SetMTU(t, 4200) // which skips the test on a host whose routes are not ours
+	cfg := usual
+	cfg.Peer = "rdma://198.51.100.9:7471"
+	want(t, Run(t.Context(), cfg), Failure, "no-route", "198.51.100.9", "ip route add 198.51.100.9")
+
+	link := &netlink.Dummy{LinkAttrs: netlink.LinkAttrs{Name: "mgmt0", Flags: net.FlagUp}}
+	check(t, netlink.LinkAdd(link))
+	t.Cleanup(func() { check(t, netlink.LinkDel(link)) })
+	addr, err := netlink.ParseAddr("198.51.100.1/24")
+	check(t, err)
+	check(t, netlink.AddrAdd(link, addr))
+	want(t, Run(t.Context(), cfg), Failure, "route-not-rdma", "leaves by mgmt0", "rxe add NAME mgmt0")
+
+	cfg.RPC.Client.Source = "198.51.100.1"
+	want(t, Run(t.Context(), cfg), Failure, "route-not-rdma", "source address 198.51.100.1", "rpctool devices")
+}
+
+func TestNobodyListens(t *testing.T) {
+	_, b := testenv.Devices()
+	for _, scheme := range []string{"rdma", "tcp"} {
+		url := fmt.Sprintf("%s://%s:9", scheme, b.IPv4)
+		want(t, Run(t.Context(), across(url)), Failure, "no-listener", "refused", "rpctool serve "+url)
+	}
+}
+
+func TestTCPWorksButRDMADoesNot(t *testing.T) {
+	cfg := across(fmt.Sprintf("rdma://%s:7471", testenv.NewNamespace(t).IPv4))
+	want(t, await(t, cfg, "rdma-unreachable"), Failure, "rdma-unreachable", "answers over TCP", "4791")
+
+	loss := testenv.Impair(t, testenv.Faults{LossPercent: 100})
+	want(t, await(t, cfg, "peer-unreachable"), Failure, "peer-unreachable", "", "ping")
+	if loss.Dropped() == 0 {
+		t.Error("nothing was dropped")
+	}
+}
+
+func TestMTUBlackHole(t *testing.T) {
+	_, b := testenv.Devices()
+	b.SetWireMTU(t, 1500)
+	want(t, await(t, across(serve(t, rpcload.Register)), "mtu-black-hole"), Failure, "mtu-black-hole", "RDMA MTU of 4096", "mtu 1500")
+}
+
+func TestLoss(t *testing.T) {
+	cfg := across(serve(t, rpcload.Register))
+	loss := testenv.Impair(t, testenv.Faults{LossPercent: 5})
+	want(t, await(t, cfg, "loss"), Warning, "loss", "the counters of rxe0 rose", "ethtool")
+	if loss.Dropped() == 0 {
+		t.Error("nothing was dropped")
+	}
+}

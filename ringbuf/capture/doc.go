@@ -1,0 +1,8 @@
+// Package capture receives a stream from the network straight into the blocks
+// of a PSRDADA ring, and sends such a stream.
+//
+// [Listen] takes the ring's writer lock, and [Receiver.Run] turns each stream
+// into one observation: a header, and a transfer that is always ended. While
+// packets arrive in order, none is copied. [Send] is the matching sender; the
+// wire formats that a C program or an FPGA needs are in docs/ringbuf-senders.md.
+package capture

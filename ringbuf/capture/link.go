@@ -1,0 +1,193 @@
+package capture
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/goverbs/goverbs/rdmacm"
+	"github.com/goverbs/goverbs/uverbs"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+const (
+	batchSize = 64
+
+	// maxGrants is the most blocks that a sender is lent at once.
+	maxGrants = 32
+
+	// controlDepth sizes the queues for credits and the like.
+	controlDepth = 2 * maxGrants
+
+	probeAfter = time.Second
+
+	// How long an end waits for its peer to learn that the stream is over.
+	linger       = 2 * time.Second
+	staticLinger = 300 * time.Millisecond
+)
+
+// errPeerLost marks what ends one stream, and not the receiver.
+var errPeerLost = errors.New("the connection ended before the stream did")
+
+// A link is either end's queues for one stream. All sends are signalled.
+type link struct {
+	conn    *rdmacm.Conn // nil without a handshake
+	cq      *uverbs.CQ
+	data    *uverbs.QP
+	control *uverbs.QP // the RC queue pair, if there is one; often also data
+
+	controlSends int // outstanding, other than data
+	heard        time.Time
+	failure      error
+	completions  [batchSize]work.Completion
+}
+
+// controlID marks the requests that carry no data.
+const controlID = 1 << 63
+
+// linkShape sizes the queues for data; those for control are added.
+type linkShape struct {
+	mode                 Mode
+	sendDepth, recvDepth int
+}
+
+func newLink(pd *uverbs.PD, conn *rdmacm.Conn, shape linkShape) (_ *link, err error) {
+	l := &link{conn: conn, heard: time.Now()}
+	entries := shape.sendDepth + shape.recvDepth + 2*controlDepth
+	if l.cq, err = pd.Context().CreateCQ(uverbs.CQConfig{Entries: entries}); err != nil {
+		return nil, err
+	}
+	defer func() {
+		if err != nil {
+			err = errors.Join(err, l.cq.Close())
+		}
+	}()
+	const scatter = 3 // prefix, packet, excess
+	rc := uverbs.QPConfig{SendCQ: l.cq, SendDepth: controlDepth, RecvDepth: controlDepth, InlineSize: endMarkSize, SignalAll: true}
+	if kind, apart := map[Mode]uverbs.QPType{ModeUD: uverbs.UD, ModeRaw: uverbs.RawPacket}[shape.mode]; apart {
+		config := uverbs.QPConfig{Type: kind, SendCQ: l.cq, SendDepth: -1, RecvDepth: shape.recvDepth, RecvSGE: scatter}
+		if shape.sendDepth > 0 {
+			config.SendDepth, config.RecvDepth, config.SignalAll = shape.sendDepth, -1, true
+		}
+		if l.data, err = pd.CreateQP(config); err != nil || conn == nil {
+			return l, err
+		}
+	} else {
+		rc.SendDepth += shape.sendDepth
+		rc.RecvDepth += shape.recvDepth
+		rc.RecvSGE = scatter
+	}
+	if l.control, err = pd.CreateQP(rc); err != nil {
+		return nil, err
+	}
+	if l.data == nil {
+		l.data = l.control
+	}
+	if conn != nil {
+		err = conn.Attach(l.control)
+	}
+	return l, err
+}
+
+// poll returns the requests that have succeeded, other than control sends. If
+// wait is set it waits for one until ctx ends. A failure is reported only
+// after all that came before it.
+func (l *link) poll(ctx context.Context, wait bool) ([]work.Completion, error) {
+	for {
+		ended := l.ended()
+		n, err := l.cq.Poll(l.completions[:])
+		if n == 0 && err == nil && wait && ended == nil {
+			if n, err = l.cq.Wait(ctx, l.completions[:]); isTimeout(err) {
+				return nil, l.probe()
+			}
+		}
+		if err != nil {
+			return nil, err
+		}
+		if n == 0 && ended != nil {
+			return nil, fmt.Errorf("%w: %w", errPeerLost, ended)
+		}
+		if good := l.sift(l.completions[:n]); len(good) > 0 || n == 0 {
+			return good, nil
+		}
+	}
+}
+
+func (l *link) sift(all []work.Completion) []work.Completion {
+	good := all[:0]
+	for i := range all {
+		switch c := &all[i]; {
+		case c.Status != work.Success:
+			if l.failure == nil || c.Status != work.Flushed {
+				l.failure = c.Err()
+			}
+		case c.ID == controlID && !c.Op.IsRecv():
+			l.controlSends--
+		default:
+			good = append(good, *c)
+		}
+	}
+	if len(good) > 0 {
+		l.heard = time.Now()
+	}
+	return good
+}
+
+func (l *link) ended() error {
+	if l.conn != nil && (l.failure == nil || errors.Is(l.failure, work.Flushed)) {
+		if err := l.conn.Err(); err != nil {
+			return err
+		}
+	}
+	return l.failure
+}
+
+// probe writes nothing to a quiet peer, which fails if its host is gone.
+func (l *link) probe() error {
+	if l.conn == nil || l.controlSends > 0 || time.Since(l.heard) < probeAfter {
+		return nil
+	}
+	l.heard = time.Now()
+	return l.tell(work.Send{Op: work.OpWrite})
+}
+
+func (l *link) canTell() bool { return l.controlSends < controlDepth }
+
+// tell posts a control message, for which there must be room.
+func (l *link) tell(message work.Send) error {
+	message.ID = controlID
+	l.controlSends++
+	_, err := l.control.PostSend([]work.Send{message})
+	return err
+}
+
+// listen posts n receives for control messages that are only immediate data.
+func (l *link) listen(n int) error {
+	for range n {
+		if _, err := l.control.PostRecv([]work.Recv{{ID: controlID}}); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// linger lets an RC sender collect its last acknowledgement, which may have to
+// be sent again.
+func (l *link) linger(ctx context.Context) {
+	switch {
+	case l.data != l.control:
+	case l.conn == nil:
+		sleep(ctx, staticLinger, nil)
+	default:
+		sleep(ctx, linger, l.conn.Done())
+	}
+}
+
+func (l *link) close() error {
+	err := l.cq.Close()
+	if l.conn != nil {
+		err = errors.Join(err, l.conn.Close())
+	}
+	return err
+}

@@ -1,0 +1,107 @@
+package capture
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net/netip"
+
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+// Endpoint is what a sender without a handshake must be told. It holds for
+// every observation of one Receiver.
+type Endpoint struct {
+	GID  uverbs.GID `json:"gid"`
+	QPN  uint32     `json:"qpn"`
+	MTU  uverbs.MTU `json:"mtu"`
+	PSN  uint32     `json:"psn"`  // the first that the receiver sends, in the RC modes
+	QKey uint32     `json:"qkey"` // in ModeUD
+
+	// In ModeWrite the block in slot i is at Address plus i times Stride. If
+	// the ring needed several registrations, only the grants have the keys.
+	RKey      uint32 `json:"rkey"`
+	Address   uint64 `json:"address"`
+	Stride    int    `json:"stride"`
+	Blocks    int    `json:"blocks"`
+	BlockSize int    `json:"block_size"`
+}
+
+// A staticLink is a link that needs no handshake. Its queue pair goes through
+// RESET between streams, and so keeps its number.
+type staticLink struct {
+	*link
+	local, peer uverbs.Endpoint
+	qkey        uint32
+	connected   bool
+}
+
+func (f *fabric) openStatic(addr netip.AddrPort) (uverbs.Address, error) {
+	local, err := f.choose(addr.Addr())
+	if err != nil {
+		return local, err
+	}
+	device, err := uverbs.Open(local.Device)
+	if err != nil {
+		return local, err
+	}
+	if err := f.use(device, device); err != nil {
+		return local, err
+	}
+	l, err := newLink(f.pd, nil, f.shape())
+	if f.cfg.Mode == ModeRaw && errors.Is(err, errors.ErrUnsupported) {
+		return local, fmt.Errorf("%w; udp mode can lay packets out as raw mode does, on any interface", err)
+	} else if err != nil {
+		return local, err
+	}
+	s := &staticLink{link: l, local: l.data.Endpoint(local)}
+	if peer := f.cfg.Static; peer != nil {
+		s.qkey = cmp.Or(peer.QKey, DefaultQKey)
+		s.peer = uverbs.Endpoint{QPN: peer.QPN, PSN: peer.PSN, GID: uverbs.GIDOf(peer.Addr), MTU: cmp.Or(peer.MTU, local.MTU)}
+	}
+	f.static = s
+	if _, err = s.connect(); err == nil && f.cfg.Mode == ModeRaw {
+		_, err = l.data.CreateFlow(flowRule(local.Port, addr))
+	}
+	return local, err
+}
+
+func flowRule(port int, addr netip.AddrPort) uverbs.FlowRule {
+	rule := uverbs.FlowRule{Port: port, UDP: true, DestPort: addr.Port()}
+	if !addr.Addr().IsUnspecified() {
+		rule.Dest = netip.PrefixFrom(addr.Addr(), 32)
+	}
+	if addr.Addr().IsMulticast() {
+		ip := addr.Addr().As4()
+		rule.DestMAC = []byte{0x01, 0x00, 0x5e, ip[1] & 0x7f, ip[2], ip[3]}
+	}
+	return rule
+}
+
+func (s *staticLink) connect() (*link, error) {
+	if s.connected {
+		return s.link, nil
+	}
+	s.connected = true
+	return s.link, s.data.Connect(s.local, s.peer, uverbs.ConnectConfig{QKey: s.qkey})
+}
+
+func (s *staticLink) reset() error {
+	s.connected, s.failure, s.controlSends = false, nil, 0
+	return s.data.Modify(uverbs.QPAttr{State: uverbs.StateReset}, uverbs.AttrState)
+}
+
+func (f *fabric) endpoint() Endpoint {
+	s := f.static
+	e := Endpoint{GID: s.local.GID, QPN: s.local.QPN, MTU: min(s.local.MTU, s.peer.MTU), Blocks: f.ring.Blocks(), BlockSize: f.ring.BlockSize()}
+	if f.cfg.Mode == ModeUD {
+		e.QKey = s.qkey
+		return e
+	}
+	e.PSN = s.local.PSN
+	if f.cfg.Mode == ModeWrite {
+		first := f.region.Remote(0, 0, e.BlockSize)
+		e.RKey, e.Address, e.Stride = first.Key, first.Addr, f.ring.Stride()
+	}
+	return e
+}

@@ -110,6 +110,7 @@ func (s *blockStream) take(ctx context.Context, c *work.Completion) error {
 	case s.diverted:
 		s.diverted = false
 		s.dropped++
+		return nil
 	case n < size:
 		s.blocks++
 		s.tail = n

@@ -132,7 +132,7 @@ func (f *fabric) next(ctx context.Context) (*link, error) {
 		}
 		peer := conn.RemoteAddr()
 		if err := f.admit(conn); err != nil {
-			slog.Warn("refused a sender", "from", peer, "reason", err, "error", reject(conn, err))
+			slog.Warn("refused a sender", "from", peer, "reason", errors.Join(err, reject(conn, err)))
 			continue
 		}
 		if err := f.use(conn.Context(), conn.Hold()); err != nil {

@@ -41,11 +41,11 @@ type packetStream struct {
 	placer *place.Placer
 	ticker ticker
 
-	connected   bool // so an end mark can't be left over from the last stream
-	ended       bool
-	hasRoom     bool
-	heard       time.Time
-	wrongLength int64
+	connected    bool // so an end mark can't be left over from the last stream
+	ended        bool
+	hasRoom      bool
+	since, heard time.Time // of the first packet, and of the latest
+	wrongLength  int64
 }
 
 func newPacketStream(r *Receiver, source packetSource) (stream, error) {
@@ -105,8 +105,12 @@ func (s *packetStream) step(ctx context.Context, wait bool) (bool, error) {
 	if len(arrivals) > 0 {
 		s.heard = now
 	}
-	if skipped, started := s.placer.Started(); err == nil && (started || s.ended) {
-		if err = s.sink.begin(ctx, now, skipped*int64(s.layout.stored)); err == nil {
+	skipped, started := s.placer.Started()
+	if started && s.since.IsZero() {
+		s.since = now
+	}
+	if err == nil && started && s.sink.opened > 0 {
+		if err = s.sink.begin(ctx, s.since, skipped*int64(s.layout.stored)); err == nil {
 			err = s.placer.Publish(now.Sub(s.heard) >= tick)
 		}
 	}
@@ -156,10 +160,7 @@ func (s *packetStream) take(a arrival) error {
 func (s *packetStream) finish(ctx context.Context) error {
 	s.ticker.stop()
 	s.placer.Cancel()
-	if !s.sink.begun {
-		return s.sink.end(ctx, 0)
-	}
-	for {
+	for s.sink.begun {
 		done, err := s.placer.CatchUp()
 		if err == nil && !done {
 			err = s.sink.await(ctx)

@@ -1,0 +1,19 @@
+package main
+
+import (
+	"github.com/spf13/cobra"
+
+	"github.com/goverbs/goverbs/ringbuf"
+)
+
+func init() {
+	cmd := &cobra.Command{
+		Use:     "destroy",
+		Short:   "Remove a ring and its header ring, with whatever they hold",
+		Example: "  rpctool ring destroy -k dada",
+		Args:    cobra.NoArgs,
+	}
+	key := keyFlag(cmd)
+	cmd.RunE = func(*cobra.Command, []string) error { return ringbuf.Destroy(*key) }
+	ringCommand.AddCommand(cmd)
+}

@@ -1,0 +1,41 @@
+package main
+
+import (
+	"os"
+
+	"github.com/spf13/cobra"
+
+	"github.com/goverbs/goverbs/internal/cli"
+	"github.com/goverbs/goverbs/ringbuf"
+	"github.com/goverbs/goverbs/ringbuf/dada"
+)
+
+func init() {
+	cmd := &cobra.Command{
+		Use:   "fromdisk FILE...",
+		Short: "Write .dada files to a ring, as dada_diskdb does",
+		Long: `Write .dada files to a ring, as dada_diskdb does. Files that follow one another
+by UTC_START and OBS_OFFSET become one observation.`,
+		Example: "  rpctool ring fromdisk -k dada /data/*.dada",
+		Args:    cobra.MinimumNArgs(1),
+	}
+	key := keyFlag(cmd)
+	whole := cmd.Flags().Bool("whole-files", false, "also send data beyond a file's FILE_SIZE")
+	cmd.RunE = func(cmd *cobra.Command, files []string) error {
+		return withRing(*key, func(ring *ringbuf.Ring) error {
+			noteWaitForLock(ring, true)
+			var bar *cli.Progress
+			err := dada.LoadFiles(cmd.Context(), ring, files, dada.LoadConfig{WholeFiles: *whole, Progress: func(sent, total int64) {
+				if bar == nil {
+					bar = cli.ByteProgress(os.Stderr, "loading", total)
+				}
+				bar.Set(sent)
+			}})
+			if bar != nil {
+				bar.Done()
+			}
+			return err
+		})
+	}
+	ringCommand.AddCommand(cmd)
+}

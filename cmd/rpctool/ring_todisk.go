@@ -1,0 +1,66 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/goverbs/goverbs/internal/cli"
+	"github.com/goverbs/goverbs/ringbuf"
+	"github.com/goverbs/goverbs/ringbuf/dada"
+)
+
+func init() {
+	cmd := &cobra.Command{
+		Use:   "todisk",
+		Short: "Write a ring's observations to .dada files, as dada_dbdisk does",
+		Long: `Write a ring's observations to .dada files, as dada_dbdisk does, and print each
+file's name once it is complete. No file is ever overwritten.
+
+After SIGINT, SIGTERM or a full disk, all that was taken from the ring is in the
+files, and the next todisk goes on with the rest.`,
+		Example: "  rpctool ring todisk -k dada -D /data",
+		Args:    cobra.NoArgs,
+	}
+	var cfg dada.DiskConfig
+	key, flags := keyFlag(cmd), cmd.Flags()
+	flags.StringVarP(&cfg.Dir, "dir", "D", ".", "the `directory` for the files")
+	flags.BoolVarP(&cfg.Single, "single", "s", false, "exit after one observation")
+	flags.BoolVarP(&cfg.Direct, "direct", "o", false, "write with O_DIRECT")
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		return withRing(*key, func(ring *ringbuf.Ring) error { return ringToDisk(cmd.Context(), ring, cfg) })
+	}
+	ringCommand.AddCommand(cmd)
+}
+
+func ringToDisk(ctx context.Context, ring *ringbuf.Ring, cfg dada.DiskConfig) error {
+	cfg.OnFile = func(name string, _ int64) {
+		if cli.IsTerminal(os.Stdout) {
+			name = "\r\x1b[K" + cli.Safe(name) // over the progress bar
+		}
+		fmt.Println(name)
+	}
+	noteWaitForLock(ring, false)
+	writer, err := dada.StartDiskWriter(ctx, ring, cfg)
+	if errors.Is(err, context.Canceled) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	cli.Listening(os.Stderr, "ring "+ring.Key().String())
+	bar := cli.ByteProgress(os.Stderr, "writing", 0)
+	defer bar.Done()
+	for ctx.Err() == nil {
+		moment, cancel := context.WithTimeout(ctx, 250*time.Millisecond)
+		err := writer.Wait(moment)
+		if cancel(); !errors.Is(err, context.DeadlineExceeded) {
+			break
+		}
+		bar.Set(writer.Stats().Bytes)
+	}
+	return writer.Close()
+}

@@ -1,0 +1,182 @@
+package capture
+
+import (
+	"bytes"
+	"encoding/binary"
+	"io"
+	"net"
+	"net/netip"
+	"slices"
+	"testing"
+	"testing/iotest"
+	"time"
+
+	"github.com/goverbs/goverbs/internal/ringtest"
+	"github.com/goverbs/goverbs/ringbuf"
+	"github.com/goverbs/goverbs/testenv"
+)
+
+const loopback = "127.0.0.1:0"
+
+var numbered = Sequence{Width: 8}
+
+func packet(number uint64) []byte {
+	p := ringtest.Data(byte(number), DefaultPacketSize)
+	binary.BigEndian.PutUint64(p, number)
+	return p
+}
+
+func (s *station) datagrams(all ...[]byte) (from netip.AddrPort) {
+	s.t.Helper()
+	conn, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(s.Addr()))
+	ringtest.Check(s.t, err)
+	defer conn.Close()
+	for _, datagram := range all {
+		_, err := conn.Write(datagram)
+		ringtest.Check(s.t, err)
+	}
+	return netip.MustParseAddrPort(conn.LocalAddr().String())
+}
+
+func sendFrom(t *testing.T, ns *testenv.Namespace, to netip.AddrPort, data []byte, cfg SendConfig) (wait func() error) {
+	ctx, result := ringtest.Context(t), make(chan error, 1)
+	cfg.Mode, cfg.Source = ModeUDP, ns.IPv4
+	go func() {
+		result <- ns.Do(func() error {
+			_, err := Send(ctx, to.String(), bytes.NewReader(data), cfg)
+			return err
+		})
+	}()
+	return func() error { return <-result }
+}
+
+func TestUDPUnderLoss(t *testing.T) {
+	const strip, stored = 64, 8192
+	ns := testenv.NewNamespace(t)
+	_, b := testenv.Devices()
+	loss := testenv.Impair(t, testenv.Faults{LossPercent: 2}, b)
+	sequence := Sequence{Offset: 8, Width: 6, Step: 512, First: new(uint64(1 << 40))}
+	s := newStation(t, onDeviceB(), ringbuf.Config{BlockSize: 50 * stored, Blocks: 8},
+		Config{Mode: ModeUDP, PacketSize: strip + stored, Strip: strip, Sequence: sequence, Single: true})
+	data := ringtest.Data(1, 500*stored)
+	sent := sendFrom(t, ns, s.Addr(), data, SendConfig{PacketSize: strip + stored, HeaderSize: strip, Sequence: sequence, Rate: 20e6})
+	_, got := s.read()
+	ringtest.Check(t, sent())
+	wantPlacedOrZeroed(t, got, data, stored, s.wait())
+	if loss.Dropped() == 0 {
+		t.Error("the wire lost nothing")
+	}
+}
+
+func TestMulticast(t *testing.T) {
+	ns := testenv.NewNamespace(t)
+	_, b := testenv.Devices()
+	cfg := Config{Mode: ModeUDP, Single: true}
+	cfg.Device.Source = b.IPv4
+	s := newStation(t, "239.255.7.1:7148", small, cfg)
+	other := newStation(t, "239.255.7.2:7148", small, cfg)
+	data := ringtest.Data(1, 3*small.BlockSize)
+	ringtest.Check(t, sendFrom(t, ns, s.Addr(), data, SendConfig{})())
+	s.wantData(data)
+	if other.stop(); other.wait() != (Stats{}) {
+		t.Errorf("another group on the same port got %+v", other.Stats())
+	}
+}
+
+func TestFaultyPacketsAreCounted(t *testing.T) {
+	s := newStation(t, "[::1]:0", small, Config{Mode: ModeUDP, Sequence: numbered, Single: true})
+	s.datagrams(endMark{}.encode(), // of an earlier stream
+		packet(10), packet(12), packet(12), packet(11), packet(9), packet(13)[:100], append(packet(13), 0), nil,
+		packet(1<<40), packet(14), endMark{true, 16}.encode())
+	zeros := make([]byte, DefaultPacketSize)
+	s.wantData(slices.Concat(packet(10), packet(11), packet(12), zeros, packet(14), zeros))
+	got := s.wait()
+	want := Stats{Observations: 1, Bytes: 6 * DefaultPacketSize, Packets: 4, Moved: got.Moved, Missing: 2, Late: 1, Duplicates: 1, WrongLength: 3, Stray: 1}
+	if got != want || got.Moved < 2 {
+		t.Errorf("counted %+v, want %+v", got, want)
+	}
+}
+
+func TestSilenceEndsAnObservationAndTheNextKeepsTime(t *testing.T) {
+	s := newStation(t, loopback, small, Config{
+		Mode: ModeUDP, Sequence: Sequence{Width: 8, First: new(uint64(100))}, IdleTimeout: 50 * time.Millisecond,
+		Header: ringtest.Header(t, "UTC_START 2024-05-06-07:08:09\nOBS_OFFSET 7"),
+	})
+	for _, number := range []uint64{100, 5000001} {
+		s.datagrams(packet(number))
+		header, got := s.read()
+		offset, err := header.Int("OBS_OFFSET")
+		ringtest.Check(t, err)
+		ringtest.Equal(t, got[7+int64(number-100)*DefaultPacketSize-offset:], packet(number))
+		if start, _ := header.Get("UTC_START"); start != "2024-05-06-07:08:09" {
+			t.Errorf("UTC_START became %s", start)
+		}
+	}
+	if s.stop(); s.wait().Interrupted != 2 {
+		t.Errorf("%+v", s.Stats())
+	}
+}
+
+func TestStopDeliversWhatHasArrived(t *testing.T) {
+	s := newStation(t, loopback, small, Config{Mode: ModeUDP})
+	s.datagrams(packet(1), packet(2), packet(3))
+	s.stop()
+	s.wait()
+	s.wantData(slices.Concat(packet(1), packet(2), packet(3)))
+}
+
+func TestKernelDropsAreShown(t *testing.T) {
+	s := newStation(t, loopback, small, Config{Mode: ModeUDP})
+	ringtest.Check(t, s.socket.SetReadBuffer(4096))
+	s.datagrams(slices.Repeat([][]byte{packet(0)}, 100)...)
+	if drops := s.Stats().KernelDrops; drops < 50 {
+		t.Errorf("%d of 100 packets were dropped before a ring of 32", drops)
+	}
+}
+
+func TestUDPLaysOutFrames(t *testing.T) {
+	s := newStation(t, loopback, telescope, Config{Mode: ModeUDP, PacketSize: 6414, Frames: true, Sequence: numbered, Single: true})
+	payload := append(make([]byte, 8), ringtest.Data(1, 6406)...)
+	from := s.datagrams(payload, endMark{}.encode())
+	want := []byte{
+		0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 8, 0,
+		0x45, 0, 0x19, 0x2a, 0, 0, 0, 0, 64, 17, 0x63, 0xc1, 127, 0, 0, 1, 127, 0, 0, 1,
+	}
+	for _, n := range []uint16{from.Port(), s.Addr().Port(), 8 + 6414, 0} {
+		want = binary.BigEndian.AppendUint16(want, n)
+	}
+	s.wantData(append(want, payload...))
+}
+
+func TestRateLimit(t *testing.T) {
+	s := newStation(t, loopback, small, Config{Mode: ModeUDP, Single: true})
+	stats, err := Send(t.Context(), s.Addr().String(), io.LimitReader(new(Pattern), 10<<10), SendConfig{Mode: ModeUDP, Rate: 100 << 10})
+	if err != nil || stats.Elapsed < 90*time.Millisecond {
+		t.Errorf("10 KiB at 100 KiB/s: %+v, %v", stats, err)
+	}
+	want, err := io.ReadAll(io.LimitReader(iotest.HalfReader(iotest.OneByteReader(new(Pattern))), 10<<10))
+	if err != nil || binary.LittleEndian.Uint64(want[4096:]) != 4096 {
+		t.Errorf("the pattern is wrong: %v", err)
+	}
+	s.wantData(want)
+}
+
+func FuzzWire(f *testing.F) {
+	f.Add(hello{ModeUD, 3228, 17, DefaultQKey}.encode())
+	f.Add(endMark{true, 1 << 40}.encode())
+	f.Fuzz(func(t *testing.T, b []byte) {
+		if h, err := parseHello(b); err == nil {
+			if again, err := parseHello(h.encode()); again != h {
+				t.Errorf("%+v became %+v: %v", h, again, err)
+			}
+		}
+		if mark, ok := parseEndMark(b); ok {
+			if again, _ := parseEndMark(mark.encode()); again != mark {
+				t.Errorf("%+v became %+v", mark, again)
+			}
+		}
+		if len(b) >= grantSize && !bytes.Equal(appendGrant(nil, parseGrant(b)), b[:grantSize]) {
+			t.Errorf("grant %x changed", b)
+		}
+	})
+}

@@ -49,18 +49,18 @@ type poller struct {
 
 const (
 	// A handler is quick once it has returned within quickTime quickRuns times
-	// in a row. From then on one run in sampleEvery is timed. One that has
-	// lost the baton to the watchdog needs blockedRuns more, so that a handler
-	// which blocks now and then doesn't keep doing so with the baton in hand.
+	// in a row. From then on one run in sampleEvery is timed. One that keeps
+	// blocking with the baton in hand needs blockedRuns more.
 	quickTime   = 20 * time.Microsecond
 	quickRuns   = 8
 	sampleEvery = 64
-	blockedRuns = 4096
+	blockedRuns = 1024
 )
 
 type service struct {
-	handler Handler
-	streak  atomic.Int32 // of quick runs
+	handler   Handler
+	streak    atomic.Int32  // of quick runs
+	blockedIn atomic.Uint64 // the turn in which it last lost the baton
 }
 
 func (v *server) init(s *Segment) {

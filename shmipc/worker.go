@@ -63,7 +63,7 @@ func (w *worker) regainBaton() bool {
 			return true
 		}
 		if w.service != nil {
-			w.service.streak.Store(-blockedRuns)
+			w.service.blocked(w.turn)
 		}
 	}
 	v.workerIdle()
@@ -112,6 +112,16 @@ func (s *service) record(took time.Duration) {
 	case streak > quickRuns:
 		s.streak.Store(quickRuns)
 	case streak > 0:
+		s.streak.Store(0)
+	}
+}
+
+// blocked notes that the handler lost the baton in the given turn. Once may be
+// the kernel's doing; twice within blockedRuns calls is a habit.
+func (s *service) blocked(turn uint64) {
+	if last := s.blockedIn.Swap(turn); last != 0 && int64(turn-last) < 2*blockedRuns {
+		s.streak.Store(-blockedRuns)
+	} else {
 		s.streak.Store(0)
 	}
 }

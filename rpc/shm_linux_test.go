@@ -1,13 +1,16 @@
 package rpc_test
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
+	"strings"
 	"sync/atomic"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/goverbs/goverbs/rpc"
 	"github.com/goverbs/goverbs/rpc/internal/suite"
@@ -88,4 +91,32 @@ func TestShmSuccessorListensWhileAServerDrains(t *testing.T) {
 	})
 	old.LetGo()
 	suite.Must(t, errors.Join(held.Wait(), <-done))
+}
+
+func TestShmListenerJoinsAPreparedSegment(t *testing.T) {
+	checkLeaks(t)
+	url := overShm.URL(t)
+	prepared, err := shmipc.Open(t.Context(), strings.TrimPrefix(url, "shm://"),
+		shmipc.Config{Mode: 0o660, Geometry: shmipc.Geometry{Nodes: 4096, Members: 200}})
+	suite.Must(t, err)
+	defer prepared.Close()
+	c := overShm.Dial(t, overShm.ServeAt(t, url, rpc.Config{}).URL, rpc.Config{})
+	suite.Echo(t, c, 10)
+
+	suite.Must(t, prepared.Register(1, func(ctx context.Context, _, _ []byte) (int, error) {
+		_, err := c.Call(ctx, "echo", nil, nil)
+		return 0, err
+	}))
+	if _, err := prepared.Call(t.Context(), 1, nil, nil); !errors.Is(err, shmipc.ErrNested) {
+		t.Errorf("a call under a Bind handler's context gave %v", err)
+	}
+}
+
+func TestShmClientsThatLeaveAtOnceAreForgotten(t *testing.T) {
+	checkLeaks(t)
+	s := overShm.Serve(t, rpc.Config{RDMA: rpc.RDMAConfig{CMEventTimeout: rpc.Duration(time.Hour)}})
+	for range 20 {
+		suite.Must(t, overShm.Dial(t, s.URL, rpc.Config{}).Close())
+	}
+	suite.Eventually(t, "no connection is left", func() bool { return s.Stats().Connections == 0 })
 }

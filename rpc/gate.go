@@ -1,7 +1,6 @@
 package rpc
 
 import (
-	"context"
 	"slices"
 	"sync"
 )
@@ -83,23 +82,5 @@ func (g *gate) admit() {
 		default:
 			return
 		}
-	}
-}
-
-// wait takes one unit for s, blocking under ctx.
-func (g *gate) wait(ctx context.Context, s *share) error {
-	met := make(chan struct{})
-	c := &claim{share: s, amount: 1, granted: func() { close(met) }}
-	if g.acquire(c) {
-		return nil
-	}
-	select {
-	case <-met:
-		return nil
-	case <-ctx.Done():
-		if !g.withdraw(c) {
-			g.release(s, 1)
-		}
-		return ctx.Err()
 	}
 }

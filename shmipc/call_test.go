@@ -249,7 +249,7 @@ func TestTimeoutEndsANestedCallThatTheCheckCannotSee(t *testing.T) {
 	cfg.MaxHandlers, cfg.Timeout = 1, 30*time.Millisecond
 	server := mustOpen(t, cfg)
 	must(t, server.Register(1, func(context.Context, []byte, []byte) (int, error) {
-		return server.Call(context.Background(), 1, nil, nil) //nolint:contextcheck // the mistake under test
+		return server.Call(context.Background(), 1, nil, nil)
 	}))
 	err := receive(t, callAsync(t.Context(), client, 1, 0))
 	if wantError(t, err, context.DeadlineExceeded); !strings.Contains(err.Error(), "Config.Timeout") {

@@ -123,12 +123,15 @@ func (g Geometry) covers(asked Geometry) error {
 
 func (c Config) validate() error {
 	if c.Mode&^fs.ModePerm != 0 || c.Mode != 0 && c.Mode&0o600 != 0o600 {
-		return fmt.Errorf("Config.Mode is %#o, and must be permission bits that include 0600", uint32(c.Mode))
+		return fmt.Errorf("bad settings: Config.Mode is %#o, and must be permission bits that include 0600", uint32(c.Mode))
 	}
 	if c.MaxHandlers < 0 {
-		return fmt.Errorf("Config.MaxHandlers is %d, and may not be negative", c.MaxHandlers)
+		return fmt.Errorf("bad settings: Config.MaxHandlers is %d, and may not be negative", c.MaxHandlers)
 	}
-	return c.Geometry.withDefaults().validate()
+	if err := c.Geometry.withDefaults().validate(); err != nil {
+		return fmt.Errorf("bad settings: %w", err)
+	}
+	return nil
 }
 
 var validName = regexp.MustCompile(`^[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}$`)

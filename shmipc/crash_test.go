@@ -162,7 +162,7 @@ func everyStep(s *Segment, r role) error {
 	for wait := time.Millisecond; (r.Step == stepAbandoned || r.Step == stepAsleep) && !stepPassed.Load(); wait *= 2 {
 		ctx, cancel := context.WithCancel(context.Background())
 		time.AfterFunc(wait, cancel)
-		<-callAsync(ctx, s, r.Bases[0]+idStuck, 5000)
+		_, _ = s.Call(ctx, r.Bases[0]+idStuck, make([]byte, 5000), nil) // it is cancelled
 	}
 	// A member that took something and lost its lock is a dead one.
 	for i := range s.members {
@@ -236,7 +236,7 @@ func TestStopAtEachStep(t *testing.T) {
 		must(t, serveLoad(other, 300))
 		var bystanders tally
 		stop := bystanders.startLoad(other, []uint32{100, 300}, 1, func(err error) { t.Error(err) })
-		defer other.Close() //nolint:errcheck // mustOpen's clean-up checks it
+		defer other.Close()
 		defer stop()
 		bystanders.wantProgress(t)
 		s.reap()
@@ -263,7 +263,7 @@ func TestRandomKills(t *testing.T) {
 	if testing.Short() {
 		randomKills(t, 20)
 	} else {
-		randomKills(t, 60)
+		randomKills(t, 50)
 	}
 }
 

@@ -83,8 +83,11 @@ func inspect(dir, name string) (Status, error) {
 	if err != nil {
 		return Status{}, err
 	}
-	defer f.Close() //nolint:errcheck // only read
+	defer f.Close()
 	l, err := f.readLayout()
+	if err != nil && !f.held(memberLocks, toEnd) {
+		return Status{}, fmt.Errorf("%w; no process has it open, and the next to do so makes it anew", err)
+	}
 	if err != nil {
 		return Status{}, err
 	}

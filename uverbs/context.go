@@ -177,6 +177,9 @@ func (c *Context) checkPort(port int) error {
 
 // destroyer returns the release function of an object that is only a handle.
 func (c *Context) destroyer(kind string, object uint16, handle uint32) func(error) error {
+	if handle == provider.NoHandle {
+		return func(error) error { return nil }
+	}
 	return func(error) error { return c.failure("destroy "+kind, c.kernel.Destroy(object, handle)) }
 }
 

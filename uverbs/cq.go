@@ -224,8 +224,8 @@ func (cq *CQ) sleep(ctx context.Context, into []work.Completion) (int, error) {
 }
 
 // Arm asks for one event on the CQ's Channel, at its next completion or next
-// solicited one. Completions that are already there raise none, so poll after
-// arming. Soft-RoCE on 6.12 doesn't count a failed completion as solicited.
+// solicited one. Completions that are already there may raise none, so poll
+// after arming. Soft-RoCE on 6.12 doesn't count a failed completion as solicited.
 func (cq *CQ) Arm(solicitedOnly bool) error {
 	if cq.file != nil {
 		return cq.context.failure("arm a CQ", invalid("it has no Channel, so use Wait"))

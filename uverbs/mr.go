@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
@@ -173,15 +174,34 @@ func explainRegistration(err error, need uint64, access Access) error {
 
 func (mr *MR) release(error) error {
 	c := mr.pd.context
+	mr.forget()
 	err := c.kernel.Destroy(abi.ObjectMR, mr.handle)
 	if errors.Is(err, unix.EINVAL) || errors.Is(err, unix.EBUSY) {
+		mr.watch()
 		return c.failure("deregister memory", fmt.Errorf("it is %w by a bound memory window (%w)", errStillInUse, err))
 	}
 	lockedBytes.Add(-mr.locked)
 	return c.failure("deregister memory", err)
 }
 
-func (mr *MR) setKeys(local, remote uint32) { mr.keys.Store(uint64(local)<<32 | uint64(remote)) }
+func (mr *MR) setKeys(local, remote uint32) {
+	mr.keys.Store(uint64(local)<<32 | uint64(remote))
+	mr.watch()
+}
+
+// watch shows the region to a provider that reads registered memory, and forget
+// hides it before the kernel may give its key to another.
+func (mr *MR) watch() {
+	if watcher, ok := mr.pd.context.driver.(provider.RegionWatcher); ok {
+		watcher.WatchRegion(mr.Local(0, 0).Key, mr.iova, mr.Bytes())
+	}
+}
+
+func (mr *MR) forget() {
+	if watcher, ok := mr.pd.context.driver.(provider.RegionWatcher); ok {
+		watcher.ForgetRegion(mr.Local(0, 0).Key)
+	}
+}
 
 // Bytes returns the region's memory, or nil for a dma-buf and after Close. If
 // the memory came from Alloc, it must not be touched after Close.
@@ -224,9 +244,12 @@ func (mr *MR) SetAccess(access Access) error {
 		}
 		mr.changing.Lock()
 		defer mr.changing.Unlock()
+		mr.forget()
 		reply, err := c.kernel.ReregMR(abi.ReregMR{MRHandle: mr.handle, Flags: abi.ReregMRChangeAccess, AccessFlags: uint32(access)})
 		if err == nil {
 			mr.setKeys(reply.LKey, reply.RKey)
+		} else {
+			mr.watch()
 		}
 		return err
 	}, &mr.life))

@@ -95,6 +95,9 @@ func (p *Path) check(c *Context) error {
 	if c.ports[p.Port-1].Ethernet && !p.Global {
 		return invalid("a path over RoCE must be Global")
 	}
+	if c.ports[p.Port-1].GRHRequired && !p.Global {
+		return invalid("a path from this port must be Global")
+	}
 	return cmp.Or(inRange("FlowLabel", int(p.FlowLabel), 0, 1<<20-1), inRange("SL", int(p.SL), 0, 15))
 }
 

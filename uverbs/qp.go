@@ -149,7 +149,7 @@ func (qp *QP) create(parents []*lifetime) (err error) {
 		if config.SRQ != nil {
 			config.SRQ.detach(config.RecvCQ)
 		}
-		return explainCreateQP(err, config)
+		return c.explainCreateQP(err, config)
 	}
 	granted := qp.driver.Cap()
 	config.SendDepth, config.SendSGE, config.InlineSize = int(granted.MaxSendWR), int(granted.MaxSendSGE), int(granted.MaxInlineData)
@@ -164,11 +164,11 @@ func (qp *QP) create(parents []*lifetime) (err error) {
 	return nil
 }
 
-func explainCreateQP(err error, config *QPConfig) error {
+func (c *Context) explainCreateQP(err error, config *QPConfig) error {
 	switch {
 	case errors.Is(err, unix.EPERM) && config.Type == RawPacket:
 		return fmt.Errorf("%w: raw packets need CAP_NET_RAW", err)
-	case errors.Is(err, unix.EINVAL) && config.InlineSize > 0:
+	case errors.Is(err, unix.EINVAL) && config.InlineSize > 0 && c.device.driverID == abi.DriverRXE:
 		return fmt.Errorf("%w: InlineSize %d may be more than the device allows (Soft-RoCE: 512)", err, config.InlineSize)
 	case errors.Is(err, unix.ENOMEM):
 		return fmt.Errorf("%w: use shallower queues or, since a card's rings are locked memory, raise `ulimit -l`", err)

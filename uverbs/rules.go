@@ -37,6 +37,7 @@ var opsOfType = [...]opSet{
 type sendRules struct {
 	ops                           opSet
 	kind                          QPType
+	flags                         work.Flags
 	maxSGE, maxReadSGE, maxInline int
 	maxLength                     uint64 // on UD, the port's MTU
 }
@@ -45,6 +46,10 @@ func newSendRules(c *Context, config *QPConfig) sendRules {
 	rules := sendRules{
 		ops: opsOfType[config.Type], kind: config.Type, maxLength: c.maxMessage(),
 		maxSGE: config.SendSGE, maxReadSGE: min(config.SendSGE, c.attr.MaxReadSGE), maxInline: config.InlineSize,
+	}
+	rules.flags = sendFlags
+	if config.Type == RawPacket {
+		rules.flags |= work.Checksum
 	}
 	if !c.attr.Atomics {
 		rules.ops &^= atomics
@@ -94,8 +99,8 @@ func (r *sendRules) checkOne(request *work.Send) error {
 		return badRequest("a %s queue pair has no such operation", r.kind)
 	case !r.ops.has(op):
 		return fmt.Errorf("the device lacks it: %w", errors.ErrUnsupported)
-	case request.Flags&^sendFlags != 0:
-		return badRequest("unknown flags %#x", uint8(request.Flags&^sendFlags))
+	case request.Flags&^r.flags != 0:
+		return badRequest("unknown flags %#x for a %s queue pair", uint8(request.Flags&^r.flags), r.kind)
 	case inline > 0 && len(request.Local) > 0:
 		return badRequest("it has both Local and Inline")
 	case inline > 0 && !inlineOps.has(op):

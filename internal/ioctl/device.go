@@ -21,7 +21,10 @@ type Device struct {
 
 // Private is the driver's own part of a request and of its reply. Either may
 // be empty.
-type Private struct{ In, Out []byte }
+type Private struct {
+	In, Out []byte
+	Attrs   []Attr // that the driver adds to the method
+}
 
 // In returns an input attribute.
 func In[T any](id uint16, value T) Attr { return Attr{ID: id, Kind: KindIn, Data: abi.Bytes(&value)} }
@@ -39,7 +42,7 @@ func (d *Device) command(object, method uint16, private Private, attrs ...Attr) 
 	if len(private.Out) > 0 {
 		attrs = append(attrs, Attr{ID: abi.AttrUHWOut, Kind: KindOut, Data: private.Out})
 	}
-	return &Command{Object: object, Method: method, Driver: d.Driver, Attrs: attrs}
+	return &Command{Object: object, Method: method, Driver: d.Driver, Attrs: append(attrs, private.Attrs...)}
 }
 
 // Call runs a method.

@@ -34,6 +34,18 @@ type Context interface {
 	Close() error
 }
 
+// NoHandle is the handle of an address handle that the kernel has no part in.
+const NoHandle = 1<<32 - 1
+
+// RegionWatcher is a Context that reads registered memory itself.
+type RegionWatcher interface {
+	// WatchRegion gives the memory behind a local key, and the address by
+	// which requests name its first byte. It is nil for a dma-buf.
+	WatchRegion(key uint32, address uint64, mem []byte)
+	// ForgetRegion comes before the key is given up and the memory unmapped.
+	ForgetRegion(key uint32)
+}
+
 // CQ is a completion queue. Its methods run under its lock.
 type CQ interface {
 	Handle() uint32
@@ -70,7 +82,8 @@ type QP interface {
 	Number() uint32
 	// Cap is what was granted. The queues hold exactly that many requests.
 	Cap() abi.QPCap
-	// PostSend is like PostRecv, and rings the doorbell once.
+	// PostSend is like PostRecv, and rings the doorbell once. It may also
+	// refuse a request that only this device can't take.
 	PostSend(requests []work.Send) (int, error)
 	// Modify runs under the locks of the send and receive queues. The
 	// request's mask always has the state, and its handle is set.

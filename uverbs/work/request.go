@@ -71,6 +71,8 @@ const (
 	Signaled
 	// Solicited wakes a peer whose CQ is armed for solicited events only.
 	Solicited
+	// Checksum has the card fill in a raw packet's IP and TCP or UDP checksums.
+	Checksum
 )
 
 // Send is a request for a send queue.

@@ -6,6 +6,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/provider"
+	"github.com/goverbs/goverbs/internal/provider/mlx5"
 	"github.com/goverbs/goverbs/internal/provider/rxe"
 )
 
@@ -15,7 +16,8 @@ var drivers = map[uint32]struct {
 	// spin is the default budget of CQ.Wait: a few of the device's round trips.
 	spin time.Duration
 }{
-	abi.DriverRXE: {rxe.Open, 400 * time.Microsecond},
+	abi.DriverMLX5: {mlx5.Open, 50 * time.Microsecond},
+	abi.DriverRXE:  {rxe.Open, 400 * time.Microsecond},
 }
 
 var driverNames = [...]string{

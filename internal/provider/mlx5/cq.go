@@ -1,0 +1,193 @@
+package mlx5
+
+// A CQ's slot is ours from when the card writes it, with the owner bit of the
+// current lap, until the consumer index in the record passes it. readBarrier
+// comes between the owner bit and the rest of the entry, and storeAfterReads
+// between the entry and the record.
+
+import (
+	"errors"
+	"math"
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/ioctl"
+	"github.com/goverbs/goverbs/internal/provider"
+)
+
+// cqRing is a power of two of CQEs. An index counts on past its end.
+type cqRing []abi.MLX5CQE
+
+// newCQRing makes a ring for that many completions. It has a slot to spare, for
+// the entry with which the card ends a ring that it resizes.
+func newCQRing(completions int) (cqRing, error) {
+	mem, err := mapRing(cqSlots(completions) * abi.MLX5CQESize)
+	ring := view[abi.MLX5CQE](mem)
+	for i := range ring {
+		ring[i].OpOwn = abi.MLX5CQEInvalid << 4
+	}
+	return ring, err
+}
+
+func cqSlots(completions int) int { return powerOfTwo(max(completions, 1) + 1) }
+
+func (r cqRing) bytes() []byte { return abi.SliceBytes(r) }
+
+func (r cqRing) at(index uint32) *abi.MLX5CQE { return &r[index&uint32(len(r)-1)] }
+
+// owner returns the owner bit that makes an entry at index ours.
+func (r cqRing) owner(index uint32) uint8 {
+	if index&uint32(len(r)) != 0 {
+		return abi.MLX5CQEOwner
+	}
+	return 0
+}
+
+// ready counts the entries from index on that the card has written, up to limit.
+func (r cqRing) ready(index uint32, limit int) int {
+	for n := range limit {
+		at := index + uint32(n)
+		// The load is atomic so that it is really made. OpOwn is its last byte.
+		opOwn := uint8(atomic.LoadUint32((*uint32)(unsafe.Pointer(&r.at(at).WQECounter))) >> 24)
+		if opOwn>>4 == abi.MLX5CQEInvalid || opOwn&abi.MLX5CQEOwner != r.owner(at) {
+			return n
+		}
+	}
+	return limit
+}
+
+// put copies an entry to index, and makes it ours.
+func (r cqRing) put(index uint32, entry abi.MLX5CQE) {
+	entry.OpOwn = entry.OpOwn&^abi.MLX5CQEOwner | r.owner(index)
+	*r.at(index) = entry
+}
+
+type cq struct {
+	ring     cqRing
+	consumer uint32
+	byIndex  bool // CQEs name a queue pair by user index, not by QPN
+	record   *record
+	driver   *driver
+
+	handle, number uint32
+	eventsRead     uint32
+}
+
+func (d *driver) CreateCQ(request ioctl.CQRequest) (provider.CQ, error) {
+	c := &cq{driver: d, byIndex: d.hasUserIndexes()}
+	var err error
+	if c.record, err = d.records.get(); err != nil {
+		return nil, err
+	}
+	if c.ring, err = newCQRing(int(request.Entries)); err == nil {
+		err = c.create(request)
+	}
+	if err != nil {
+		d.records.put(c.record)
+		return nil, errors.Join(err, unmapRing(c.ring.bytes()))
+	}
+	return c, nil
+}
+
+func (c *cq) create(request ioctl.CQRequest) error {
+	command := abi.MLX5CreateCQ{BufAddr: abi.Address(c.ring.bytes()), DBAddr: c.record.address(), CQESize: abi.MLX5CQESize}
+	var reply abi.MLX5CreateCQResp
+	private := ioctl.Private{In: abi.Bytes(&command), Out: abi.Bytes(&reply)}
+	switch uars := &c.driver.uars; {
+	case uars.common.id > math.MaxUint16:
+		private.Attrs = []ioctl.Attr{ioctl.In(abi.MLX5AttrCreateCQUARIndex, uars.common.id)}
+	case uars.dynamic:
+		command.Flags, command.UARPageIndex = abi.MLX5CQFlagUARPageIndex, uint16(uars.common.id)
+	}
+	request.Entries = uint32(c.Capacity())
+	var err error
+	c.handle, err = c.driver.device.CreateCQ(request, private)
+	c.number = reply.CQN
+	return explainPin(err, len(c.ring.bytes()))
+}
+
+func (c *cq) Handle() uint32 { return c.handle }
+
+func (c *cq) Capacity() int { return len(c.ring) - 1 }
+
+// Arm tells the card how many events we have read, by which it tells a new
+// request from a repeat of the one that it has already answered.
+func (c *cq) Arm(solicitedOnly bool) error {
+	request := c.eventsRead%4<<abi.MLX5ArmSequenceShift | c.consumer&mask24
+	if solicitedOnly {
+		request |= abi.MLX5ArmSolicited
+	}
+	ringDoorbell(&c.record[abi.MLX5RecordArm], be32(request),
+		&c.driver.uars.common.mem[abi.MLX5CQDoorbell], be64(uint64(request)<<32|uint64(c.number)))
+	return nil
+}
+
+func (c *cq) EventRead() { c.eventsRead++ }
+
+// Resize moves the unpolled entries one place on, since the card has used up
+// an index for the entry that ends the old ring.
+func (c *cq) Resize(entries int) error {
+	if cqSlots(entries) == len(c.ring) {
+		return nil
+	}
+	ring, err := newCQRing(entries)
+	if err != nil {
+		return err
+	}
+	command := abi.MLX5ResizeCQ{BufAddr: abi.Address(ring.bytes()), CQESize: abi.MLX5CQESize}
+	if err := c.driver.device.ResizeCQ(c.handle, uint32(len(ring)-1), ioctl.Private{In: abi.Bytes(&command)}); err != nil {
+		return errors.Join(explainPin(err, len(ring.bytes())), unmapRing(ring.bytes()))
+	}
+	old := c.ring
+	count := old.ready(c.consumer, len(old))
+	readBarrier()
+	err = errors.New("the card didn't mark the end of the old ring, so completions may be lost")
+	for i := range uint32(count) {
+		entry := old.at(c.consumer + i)
+		if entry.OpOwn>>4 == abi.MLX5CQEResizeCQ {
+			err = nil
+			break
+		}
+		ring.put(c.consumer+i+1, *entry)
+	}
+	c.ring = ring
+	c.skip(1)
+	return errors.Join(err, unmapRing(old.bytes()))
+}
+
+// clean removes the unpolled entries of a queue pair that makes no more, by
+// moving older ones up over them. The kernel doesn't do that for us.
+func (c *cq) clean(q *qp) {
+	count := c.ring.ready(c.consumer, len(c.ring))
+	readBarrier()
+	var removed uint32
+	for index := c.consumer + uint32(count); index != c.consumer; {
+		index--
+		switch entry := c.ring.at(index); {
+		case c.keyOf(entry) == q.key:
+			if q.srq != nil && isReceive(entry) {
+				q.srq.retire(entry.WQECounter.Get())
+			}
+			removed++
+		case removed > 0:
+			c.ring.put(index+removed, *entry)
+		}
+	}
+	c.skip(removed)
+}
+
+// skip gives slots back to the card after entries were moved out of them.
+func (c *cq) skip(slots uint32) {
+	c.consumer += slots
+	readBarrier()
+	storeAfterWrites(&c.record[abi.MLX5RecordConsumer], be32(c.consumer&mask24))
+}
+
+func (c *cq) Close() error {
+	err := c.driver.device.Destroy(abi.ObjectCQ, c.handle)
+	if err == nil {
+		c.driver.records.put(c.record)
+	}
+	return errors.Join(err, unmapRing(c.ring.bytes()))
+}

@@ -1,0 +1,197 @@
+package mlx5test
+
+import (
+	"slices"
+
+	"github.com/goverbs/goverbs/internal/abi"
+)
+
+// An outcome is the syndrome of a send, or one of these.
+type outcome int
+
+const (
+	success  outcome = 0
+	tryLater outcome = -1
+)
+
+// wqe is a decoded send.
+type wqe struct {
+	blocks   uint16
+	opcode   uint8
+	signaled bool
+	solicit  bool
+	imm      uint32
+	remote   abi.MLX5RaddrSeg
+	atomic   abi.MLX5AtomicSeg
+	address  abi.MLX5AV
+	data     buffers
+}
+
+func (w *wqe) isAtomic() bool {
+	return w.opcode == abi.MLX5OpAtomicCS || w.opcode == abi.MLX5OpAtomicFA
+}
+func (w *wqe) isWrite() bool {
+	return w.opcode == abi.MLX5OpRDMAWrite || w.opcode == abi.MLX5OpRDMAWriteImm
+}
+
+var opcodesOfKind = map[uint8][]uint8{
+	abi.QPTRawPacket: {abi.MLX5OpSend},
+	abi.QPTUD:        {abi.MLX5OpSend, abi.MLX5OpSendImm},
+	abi.QPTUC:        {abi.MLX5OpSend, abi.MLX5OpSendImm, abi.MLX5OpRDMAWrite, abi.MLX5OpRDMAWriteImm},
+	abi.QPTRC: {
+		abi.MLX5OpSend, abi.MLX5OpSendImm, abi.MLX5OpSendInval, abi.MLX5OpRDMAWrite, abi.MLX5OpRDMAWriteImm,
+		abi.MLX5OpRDMARead, abi.MLX5OpAtomicCS, abi.MLX5OpAtomicFA,
+	},
+}
+
+// runSends runs the WQEs that were rung for, in order, until one has to wait.
+func (q *qp) runSends() (worked bool) {
+	for q.sendNext != q.sendEnd {
+		w, result, ok := q.fetch()
+		if !ok {
+			q.sendNext = q.sendEnd
+			q.fail()
+			return true
+		}
+		if q.attr.QPState != abi.QPSRTS {
+			result = abi.MLX5SyndromeFlush
+		} else if result == success {
+			result = q.execute(&w)
+		}
+		if result == tryLater {
+			return worked
+		}
+		q.finish(&w, result)
+		worked = true
+	}
+	return worked
+}
+
+func (q *qp) execute(w *wqe) outcome {
+	switch q.kind {
+	case abi.QPTRawPacket:
+		frame := make([]byte, w.data.length())
+		transfer(buffers{frame}, w.data)
+		q.card.steer(frame)
+		return success
+	case abi.QPTUD:
+		return q.sendDatagram(w)
+	default:
+		return q.sendConnected(w)
+	}
+}
+
+// finish changes the state before it writes the CQE, for whoever polls and then asks.
+func (q *qp) finish(w *wqe, result outcome) {
+	switch {
+	case result == success && w.signaled:
+		entry := q.entry(abi.MLX5CQEReq, q.sendNext, w.opcode)
+		entry.ByteCnt.Set(uint32(w.data.length()))
+		q.sendCQ.push(entry, false)
+	case result != success:
+		if q.kind == abi.QPTRC || q.kind == abi.QPTRawPacket {
+			q.fail()
+		} else if q.attr.QPState == abi.QPSRTS {
+			q.attr.QPState = abi.QPSSQE
+		}
+		q.sendCQ.push(q.failure(abi.MLX5CQEReqErr, q.sendNext, uint8(result)), false)
+	}
+	q.sendNext += w.blocks
+	q.giveUp = noDeadline
+}
+
+// fetch reads the next WQE. It is not ok if the ring makes no sense.
+func (q *qp) fetch() (w wqe, result outcome, ok bool) {
+	pending, ringBlocks := q.sendEnd-q.sendNext, len(q.sendRing)/abi.MLX5BlockSize
+	if int(pending) > ringBlocks || q.attr.QPState < abi.QPSRTS {
+		q.card.fault("QP %#x, in state %d, was rung for %d blocks of its %d", q.number, q.attr.QPState, pending, ringBlocks)
+		return w, 0, false
+	}
+	start := int(q.sendNext) % ringBlocks * abi.MLX5BlockSize
+	control := *abi.At[abi.MLX5CtrlSeg](q.sendRing, start)
+	size := int(control.QPNDS.Get()&0xff) * abi.MLX5SegmentSize
+	w = wqe{
+		blocks: uint16((size + abi.MLX5BlockSize - 1) / abi.MLX5BlockSize), opcode: uint8(control.OpmodIdxOpcode.Get()),
+		signaled: control.FmCeSe&abi.MLX5CtrlSignaled != 0, solicit: control.FmCeSe&abi.MLX5CtrlSolicited != 0, imm: control.Imm.Get(),
+	}
+	if control.OpmodIdxOpcode.Get()>>8 != uint32(q.sendNext) || control.QPNDS.Get()>>8 != q.number ||
+		size == 0 || size >= maxSendWQE || w.blocks > pending {
+		q.card.fault("QP %#x has the control segment %x at block %d", q.number, abi.Bytes(&control), q.sendNext)
+		return w, 0, false
+	}
+	whole := make([]byte, size)
+	copy(whole[copy(whole, q.sendRing[start:]):], q.sendRing)
+	return w, q.decode(&w, whole[abi.MLX5SegmentSize:]), true
+}
+
+// next moves the start of rest into a header, if it is long enough.
+func next[T any](rest *[]byte, header *T) bool {
+	n := copy(abi.Bytes(header), *rest)
+	*rest = (*rest)[n:]
+	return n == len(abi.Bytes(header))
+}
+
+func (q *qp) decode(w *wqe, rest []byte) outcome {
+	complete, access := true, uint32(0)
+	switch {
+	case !slices.Contains(opcodesOfKind[q.kind], w.opcode):
+		complete = false
+	case q.kind == abi.QPTUD:
+		complete = next(&rest, &w.address) && w.address.DQPDCT.Get()&abi.MLX5ExtendedAV != 0
+	case q.kind == abi.QPTRawPacket:
+		complete = q.decodeEthernet(w, &rest)
+	case w.isWrite():
+		complete = next(&rest, &w.remote)
+	case w.opcode == abi.MLX5OpRDMARead:
+		complete, access = next(&rest, &w.remote), localWrite
+	case w.isAtomic():
+		complete, access = next(&rest, &w.remote) && next(&rest, &w.atomic), localWrite
+	}
+	if !complete {
+		return abi.MLX5SyndromeLocalQPOp
+	}
+	if result := q.decodeData(w, rest, access); result != success {
+		return result
+	}
+	if length := w.data.length(); length > maxMessage || w.isAtomic() && length != 8 {
+		return abi.MLX5SyndromeLocalLength
+	}
+	return success
+}
+
+func (q *qp) decodeEthernet(w *wqe, rest *[]byte) bool {
+	const headerStart = 14
+	var segment abi.MLX5EthSeg
+	copy(abi.Bytes(&segment), *rest)
+	inline := int(segment.InlineHdrSz.Get())
+	size := roundToSegment(headerStart + inline)
+	if size > len(*rest) || q.card.config.InlineHeaders && inline < abi.MLX5EthInlineHeader {
+		return false
+	}
+	w.data, *rest = buffers{(*rest)[headerStart:][:inline]}, (*rest)[size:]
+	return true
+}
+
+func roundToSegment(size int) int {
+	return (size + abi.MLX5SegmentSize - 1) &^ (abi.MLX5SegmentSize - 1)
+}
+
+func (q *qp) decodeData(w *wqe, rest []byte, access uint32) outcome {
+	for len(rest) > 0 {
+		data := abi.At[abi.MLX5DataSeg](rest, 0)
+		if count := data.ByteCount.Get(); count&abi.MLX5InlineSeg != 0 {
+			end := len(data.ByteCount) + int(count&^abi.MLX5InlineSeg)
+			if end > len(rest) || access != 0 {
+				return abi.MLX5SyndromeLocalQPOp
+			}
+			w.data, rest = append(w.data, rest[len(data.ByteCount):end]), rest[roundToSegment(end):]
+			continue
+		}
+		mem, ok := q.card.resolveData(q.pd, data, access)
+		if !ok {
+			return abi.MLX5SyndromeLocalProt
+		}
+		w.data, rest = append(w.data, mem), rest[abi.MLX5SegmentSize:]
+	}
+	return success
+}

@@ -1,0 +1,133 @@
+package mlx5
+
+// An SRQ's slots form a list, which the card follows as far as the record
+// counts. They complete in any order, and each goes back at the tail when its
+// CQE is polled. The tail is never posted, so the card never reads a link that
+// is still to be written.
+
+import (
+	"errors"
+	"fmt"
+	"sync"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/ioctl"
+	"github.com/goverbs/goverbs/internal/provider"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+type srq struct {
+	driver *driver
+	handle uint32
+	record *record
+	ring   []segment
+	stride int // segments in a slot: a link, and then the data
+
+	mu         sync.Mutex // several CQs free slots
+	slots      []srqSlot
+	head, tail uint16
+	counter    uint16 // of all the requests posted
+	room       int
+}
+
+type srqSlot struct {
+	id     uint64
+	next   uint16
+	posted bool
+}
+
+func (d *driver) CreateSRQ(request ioctl.SRQRequest) (provider.SRQ, error) {
+	if most := min(int(d.limits.MaxSRQRecvWR), maxRingSlots) - 1; int(request.MaxWR) > most {
+		return nil, tooLarge("shared receives", request.MaxWR, most)
+	}
+	if most := int(d.limits.MaxRQDescSz)/abi.MLX5SegmentSize - 1; int(request.MaxSGE) > most {
+		return nil, tooLarge("slices in a shared receive", request.MaxSGE, most)
+	}
+	s := &srq{
+		driver: d, room: int(request.MaxWR), stride: max(2, powerOfTwo(1+int(request.MaxSGE))),
+		slots: make([]srqSlot, powerOfTwo(int(request.MaxWR)+1)),
+	}
+	var err error
+	if s.record, err = d.records.get(); err != nil {
+		return nil, err
+	}
+	if err := s.create(request); err != nil {
+		d.records.put(s.record)
+		return nil, errors.Join(err, unmapRing(abi.SliceBytes(s.ring)))
+	}
+	return s, nil
+}
+
+func (s *srq) create(request ioctl.SRQRequest) error {
+	mem, err := mapRing(len(s.slots) * s.stride * abi.MLX5SegmentSize)
+	if err != nil {
+		return err
+	}
+	s.ring = view[segment](mem)
+	for slot := 1; slot < len(s.slots); slot++ {
+		s.link(uint16(slot))
+	}
+	// The kernel works out the ring's size from these two.
+	request.MaxWR, request.MaxSGE = uint32(len(s.slots)-1), uint32(s.stride-1)
+	command := abi.MLX5CreateSRQ{BufAddr: abi.Address(mem), DBAddr: s.record.address()}
+	var reply abi.MLX5CreateSRQResp
+	s.handle, err = s.driver.device.CreateSRQ(request, ioctl.Private{In: abi.Bytes(&command), Out: abi.Bytes(&reply)})
+	return explainPin(err, len(mem))
+}
+
+// link makes slot the tail. The first word of an abi.MLX5SRQNextSeg ends with
+// the index.
+func (s *srq) link(slot uint16) {
+	s.ring[int(s.tail)*s.stride][0] = words(uint32(slot), 0)
+	s.slots[s.tail].next = slot
+	s.tail = slot
+}
+
+func (s *srq) PostRecv(requests []work.Recv) (int, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	var err error
+	if len(requests) > s.room {
+		requests, err = requests[:s.room], work.ErrQueueFull
+	}
+	for i := range requests {
+		setScatterList(s.ring[int(s.head)*s.stride:][1:s.stride], requests[i].Local)
+		slot := &s.slots[s.head]
+		slot.id, slot.posted, s.head = requests[i].ID, true, slot.next
+	}
+	s.room -= len(requests)
+	s.counter += uint16(len(requests))
+	storeAfterWrites(&s.record[abi.MLX5RecordRecv], be32(uint32(s.counter)))
+	return len(requests), err
+}
+
+// retire frees a slot, if it was posted.
+func (s *srq) retire(slot uint16) (id uint64, ok bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if int(slot) >= len(s.slots) || !s.slots[slot].posted {
+		return 0, false
+	}
+	s.slots[slot].posted = false
+	s.link(slot)
+	s.room++
+	return s.slots[slot].id, true
+}
+
+func (s *srq) Handle() uint32 { return s.handle }
+
+func (s *srq) SetLimit(limit int) error {
+	return s.driver.device.ModifySRQ(abi.ModifySRQ{SRQHandle: s.handle, AttrMask: abi.SRQLimit, SRQLimit: uint32(limit)}, ioctl.Private{})
+}
+
+func (s *srq) Resize(int) error {
+	return fmt.Errorf("mlx5 can't resize a shared receive queue: %w", errors.ErrUnsupported)
+}
+
+func (s *srq) Close() error {
+	err := s.driver.device.Destroy(abi.ObjectSRQ, s.handle)
+	if err == nil {
+		s.driver.records.put(s.record)
+	}
+	return errors.Join(err, unmapRing(abi.SliceBytes(s.ring)))
+}

@@ -1,0 +1,62 @@
+package mlx5
+
+import (
+	"sync/atomic"
+
+	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/uverbs/work"
+)
+
+// segment is 16 bytes of a WQE, laid out as one of abi's MLX5 segments. It is
+// written as two words, which BlueFlame can read back straight from the CPU's
+// store buffer.
+type segment [2]uint64
+
+// block is the unit of a send ring.
+type block [segmentsPerBlock]segment
+
+const (
+	segmentsPerBlock = abi.MLX5BlockSize / abi.MLX5SegmentSize
+	atomicSize       = 8
+)
+
+// words returns two big-endian 32-bit fields.
+func words(first, second uint32) uint64 { return be64(uint64(first)<<32 | uint64(second)) }
+
+// setData fills in a data segment. To the card a length of 0 means 2 GiB, so
+// empty slices must be left out.
+func (s *segment) setData(local *work.Local) {
+	s[0], s[1] = words(local.Length&^abi.MLX5InlineSeg, local.Key), be64(local.Addr)
+}
+
+// setScatterList fills in the data segments of a receive.
+func setScatterList(list []segment, locals []work.Local) {
+	used := 0
+	for i := range locals {
+		if locals[i].Length > 0 {
+			list[used].setData(&locals[i])
+			used++
+		}
+	}
+	if used < len(list) {
+		list[used] = segment{words(0, abi.MLX5InvalidLKey), 0}
+	}
+}
+
+// occupancy counts a queue's requests. The poster stores posted after it has
+// filled their slots, and the poller stores retired after it has read them.
+type occupancy struct {
+	depth           uint32
+	posted, retired atomic.Uint32
+}
+
+// fit returns how many of count new requests have room.
+func (o *occupancy) fit(count int) (int, error) {
+	if room := int(o.depth - (o.posted.Load() - o.retired.Load())); room < count {
+		return room, work.ErrQueueFull
+	}
+	return count, nil
+}
+
+// clear empties the queue, and returns how many requests it held.
+func (o *occupancy) clear() int { return int(o.posted.Swap(0) - o.retired.Swap(0)) }

@@ -3,13 +3,13 @@ package main
 import (
 	"fmt"
 	"net"
-	"os"
 	"strconv"
 	"strings"
 	"syscall"
 	"testing"
 
 	"github.com/goverbs/goverbs/internal/conformance"
+	"github.com/goverbs/goverbs/internal/peertools"
 	"github.com/goverbs/goverbs/internal/perf"
 	"github.com/goverbs/goverbs/testenv"
 )
@@ -23,34 +23,6 @@ func startOnFreePort(t testing.TB, args ...string) (server *testenv.Process, por
 		t.Fatal(err)
 	}
 	return server, port
-}
-
-// startCServer starts a C program, which doesn't say when it listens on its
-// TCP port, and takes only one connection.
-func startCServer(t testing.TB, port int, path string, args ...string) *testenv.Process {
-	t.Helper()
-	server := testenv.Start(t, testenv.Command{Path: path, Args: args})
-	testenv.Eventually(t, path+" to listen", func() bool {
-		v4, _ := os.ReadFile("/proc/net/tcp")
-		v6, _ := os.ReadFile("/proc/net/tcp6")
-		for line := range strings.Lines(string(v4) + string(v6)) {
-			const listening = "0A"
-			if f := strings.Fields(line); strings.HasSuffix(f[1], fmt.Sprintf(":%04X", port)) && f[3] == listening {
-				return true
-			}
-		}
-		return false
-	})
-	return server
-}
-
-func outputOf(t testing.TB, server *testenv.Process) string {
-	t.Helper()
-	r := server.Wait()
-	if r.Status != 0 {
-		t.Fatalf("the server ended with status %d", r.Status)
-	}
-	return r.Stdout
 }
 
 func TestSelftestInLoopback(t *testing.T) {
@@ -89,11 +61,11 @@ func TestPingpongWithTheCTools(t *testing.T) {
 		t.Run(kind+"/server", func(t *testing.T) {
 			server, port := startOnFreePort(t, ours...)
 			client := testenv.Run(t, testenv.Command{Path: cTool, Args: append(cArgs, "-p", port, b.IPv4.String())})
-			check(t, outputOf(t, server), client.Stdout)
+			check(t, peertools.Output(t, server), client.Stdout)
 		})
 		t.Run(kind+"/client", func(t *testing.T) {
-			server := startCServer(t, defaultTCPPort, cTool, cArgs...)
-			check(t, runTool(t, append(ours, a.IPv4.String())...).Stdout, outputOf(t, server))
+			server := peertools.StartServer(t, cTool, cArgs...)
+			check(t, runTool(t, append(ours, a.IPv4.String())...).Stdout, peertools.Output(t, server))
 		})
 	}
 }
@@ -101,7 +73,7 @@ func TestPingpongWithTheCTools(t *testing.T) {
 func TestPingpongEndsWhenThePeerStops(t *testing.T) {
 	server, port := startOnFreePort(t, "pingpong", "--type", "ud", "-n", "3", "-e")
 	wantFailure(t, 1, "after 3 of 5 messages", "pingpong", "--type", "ud", "-n", "5", "-e", "--timeout", "2s", "-p", port, "localhost")
-	outputOf(t, server)
+	peertools.Output(t, server)
 }
 
 func TestPerf(t *testing.T) {
@@ -118,7 +90,7 @@ func TestPerf(t *testing.T) {
 		t.Run(verb, func(t *testing.T) {
 			server, port := startOnFreePort(t, "perf", verb, "--json")
 			out := runTool(t, append([]string{"perf", verb, b.IPv4.String(), "-d", a.Name, "-p", port}, args...)...).Stdout
-			s := decode[perf.Summary](t, outputOf(t, server))
+			s := decode[perf.Summary](t, peertools.Output(t, server))
 			if s.Iters == 0 || args[0] == "-n" && strconv.Itoa(s.Iters) != args[1] || s.MBPerS <= 0 || (s.P50Us > 0) != (verb == "atomic") {
 				t.Errorf("the server reports %+v", s)
 			}
@@ -143,5 +115,5 @@ func TestVerbsCommandsRefuseAndStop(t *testing.T) {
 	}
 	server, _ = startOnFreePort(t, "pingpong")
 	server.Signal(syscall.SIGTERM)
-	outputOf(t, server)
+	peertools.Output(t, server)
 }

@@ -1,0 +1,218 @@
+package main
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"io"
+	"os"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/goverbs/goverbs/internal/cli"
+	"github.com/goverbs/goverbs/internal/wholefile"
+	"github.com/goverbs/goverbs/uverbs/multiqp"
+)
+
+// multiqpRun is one end's settings.
+type multiqpRun struct {
+	config  multiqp.Config
+	address string
+	file    string
+}
+
+func init() {
+	parent := &cobra.Command{
+		Use:   "multiqp",
+		Short: "Exchange messages or stripe a file over 1 to 16 queue pairs",
+		Long: `Without --file, exchange a message each way on every queue pair, with another
+rpctool or with the C programs rdma_server and rdma_client. With --file on both
+ends, the client's file goes to the server, striped over the queue pairs.
+
+PORT is 18515 and NUM_QP 4 by default. DEVICE and GID_INDEX are chosen by address
+if they are left out or given as "auto".`,
+		GroupID: groupVerbs,
+	}
+	server := &cobra.Command{
+		Use:   "server [DEVICE] [PORT] [GID_INDEX] [NUM_QP]",
+		Short: "Serve one client",
+		Example: `  rpctool multiqp server rxe0 18515 1 4
+  rpctool multiqp server --file copy.img`,
+		Args: cobra.MaximumNArgs(4),
+	}
+	run := multiqpFlags(server, "receive a striped stream into this file, which is replaced only once all has come")
+	server.RunE = func(cmd *cobra.Command, args []string) error {
+		if err := run.parse("", args); err != nil {
+			return err
+		}
+		return unlessStopped(cmd.Context(), run.serve(cmd.Context()))
+	}
+	client := &cobra.Command{
+		Use:   "client HOST [DEVICE] [PORT] [GID_INDEX] [NUM_QP]",
+		Short: "Connect to a server",
+		Example: `  rpctool multiqp client 127.0.0.1 rxe0 18515 1 4
+  rpctool multiqp client 192.0.2.2 --file disk.img`,
+		Args: cobra.RangeArgs(1, 5),
+	}
+	dial := multiqpFlags(client, "send this file or pipe, striped")
+	client.RunE = func(cmd *cobra.Command, args []string) error {
+		if err := dial.parse(args[0], args[1:]); err != nil {
+			return err
+		}
+		if dial.file != "" {
+			return dial.sendFile(cmd.Context())
+		}
+		return dial.exchange(cmd.Context())
+	}
+	parent.AddCommand(server, client)
+	root.AddCommand(parent)
+}
+
+func multiqpFlags(cmd *cobra.Command, fileUsage string) *multiqpRun {
+	run := new(multiqpRun)
+	cmd.Flags().StringVar(&run.file, "file", "", fileUsage)
+	cmd.Flags().DurationVar(&run.config.Timeout, "timeout", 10*time.Second, "how long the handshake, and the exchange, may take")
+	return run
+}
+
+func (r *multiqpRun) parse(host string, given []string) error {
+	args := []string{"auto", strconv.Itoa(defaultTCPPort), "auto", "4"}
+	copy(args, given)
+	if !strings.EqualFold(args[0], "auto") {
+		r.config.Device.Device = args[0]
+	}
+	port, err := strconv.ParseUint(args[1], 10, 16)
+	if err != nil {
+		return cli.Usagef("PORT is %q; it must be from 0 to 65535", args[1])
+	}
+	r.address = tcpAddress(host, uint16(port))
+	if !strings.EqualFold(args[2], "auto") {
+		if r.config.Device.GIDIndex, err = parseGIDIndex(args[2]); err != nil {
+			return cli.Usagef("GID_INDEX is %q; %w", args[2], err)
+		}
+	}
+	if r.config.QPs, err = strconv.Atoi(args[3]); err != nil || r.config.QPs < 1 || r.config.QPs > multiqp.MaxQPs {
+		return cli.Usagef("NUM_QP is %q; it must be from 1 to %d", args[3], multiqp.MaxQPs)
+	}
+	if r.config.Timeout <= 0 {
+		return cli.Usagef("--timeout is %v; it must be positive", r.config.Timeout)
+	}
+	return nil
+}
+
+func (r *multiqpRun) serve(ctx context.Context) error {
+	listener, err := multiqp.Listen(ctx, r.address, r.config)
+	if err != nil {
+		return err
+	}
+	defer listener.Close()
+	if r.file != "" {
+		return r.receiveFile(ctx, listener)
+	}
+	cli.Listening(os.Stderr, listener.Addr().String())
+	requests := make([][]byte, r.config.QPs)
+	if err := listener.Answer(ctx, func(qp int, request []byte) []byte {
+		requests[qp] = request
+		return fmt.Appendf(nil, "Hello from the goverbs server, on QP %d", qp)
+	}); err != nil {
+		return err
+	}
+	printMessages(requests)
+	return nil
+}
+
+func (r *multiqpRun) exchange(ctx context.Context) error {
+	answers, err := multiqp.Exchange(ctx, r.address, r.config, func(qp int) []byte {
+		return fmt.Appendf(nil, "Hello from the goverbs client, on QP %d", qp)
+	})
+	if err == nil {
+		printMessages(answers)
+	}
+	return err
+}
+
+func printMessages(messages [][]byte) {
+	for qp, message := range messages {
+		text, _, _ := bytes.Cut(message, []byte{0})
+		fmt.Printf("QP %d received %d bytes: %s\n", qp, len(message), cli.Safe(string(text)))
+	}
+	fmt.Printf("RDMA data transfer complete, on %d QPs\n", len(messages))
+}
+
+// sendFile succeeds only on the server's receipt: an empty stream, which it
+// sends once the file is on its disk.
+func (r *multiqpRun) sendFile(ctx context.Context) error {
+	file, err := os.Open(r.file)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	defer context.AfterFunc(ctx, func() { file.Close() })() // wakes the read of a pipe
+	info, err := file.Stat()
+	if err != nil {
+		return err
+	}
+	if info.IsDir() {
+		return fmt.Errorf("%s is a directory", r.file)
+	}
+	conn, err := multiqp.Dial(ctx, r.address, r.config)
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	start, progress := time.Now(), cli.ByteProgress(os.Stderr, "sending", info.Size())
+	size, err := conn.Send(ctx, io.TeeReader(file, progress))
+	if progress.Done(); err != nil {
+		return err
+	}
+	if _, err := conn.Receive(ctx, io.Discard); err != nil {
+		return fmt.Errorf("the server did not confirm that it has stored the file: %w", err)
+	}
+	return printTransfer("sent", size, time.Since(start), conn.Stats())
+}
+
+func (r *multiqpRun) receiveFile(ctx context.Context, listener *multiqp.Listener) error {
+	var conn *multiqp.Conn
+	var start time.Time
+	var size int64
+	err := wholefile.Write(r.file, func(file io.Writer) (err error) {
+		cli.Listening(os.Stderr, listener.Addr().String())
+		if conn, err = listener.Accept(ctx); err != nil {
+			return err
+		}
+		start = time.Now()
+		progress := cli.ByteProgress(os.Stderr, "receiving", 0)
+		defer progress.Done()
+		if size, err = conn.Receive(ctx, io.MultiWriter(file, progress)); err == io.EOF { //nolint:errorlint // Receive doesn't wrap it
+			return fmt.Errorf("the client %s left before it sent anything", conn.RemoteAddr())
+		}
+		return err
+	})
+	if conn != nil {
+		defer conn.Close()
+	}
+	if err != nil {
+		return err
+	}
+	if _, err := conn.Send(ctx, strings.NewReader("")); err != nil {
+		return fmt.Errorf("the file is stored, but the client has not heard so: %w", err)
+	}
+	return printTransfer("received", size, time.Since(start), conn.Stats())
+}
+
+func printTransfer(done string, size int64, elapsed time.Duration, stats multiqp.Stats) error {
+	fmt.Printf("%s %d bytes in %s, %s, on %s with an MTU of %d\n",
+		done, size, cli.Latency(elapsed), cli.Rate(float64(size)/elapsed.Seconds()), describeAddress(stats.Address), stats.MTU)
+	table := cli.NewTable(">QP", ">NUMBER", ">FLOW LABEL", ">CARRIED", "STATE")
+	for i, qp := range stats.QPs {
+		state := cli.Styled{Style: cli.Good, Text: "working"}
+		if qp.Err != nil {
+			state = cli.Styled{Style: cli.Bad, Text: qp.Err.Error()}
+		}
+		table.Row(i, qp.Number, fmt.Sprintf("%#05x", qp.FlowLabel), cli.Bytes(qp.BytesSent+qp.BytesReceived), state)
+	}
+	return table.Print(os.Stdout)
+}

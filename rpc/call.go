@@ -18,7 +18,7 @@ type Call struct {
 	// Set by Client.prepare.
 	head           []byte // the method, then the encoded metadata
 	started        instant
-	deadline       instant
+	deadline       instant // zero until it is stamped
 	defaultTimeout bool
 
 	result result // of Go

@@ -119,13 +119,25 @@ func (c *Client) prepare(ctx context.Context, call *Call) *Error {
 		c.endpoint.counters.refused(err.Code)
 		return err.unsent()
 	}
-	call.started = now()
-	if deadline, ok := ctx.Deadline(); ok {
-		call.deadline, call.defaultTimeout = call.started.add(time.Until(deadline)), false
-	} else {
-		call.deadline, call.defaultTimeout = call.started.add(time.Duration(c.endpoint.Timeout)), true
+	deadline, ok := ctx.Deadline()
+	call.deadline, call.defaultTimeout = 0, !ok
+	if ok {
+		left := time.Until(deadline)
+		call.started = now()
+		call.deadline = max(1, call.started.add(left))
+	} else if c.lanes == nil {
+		c.stamp(call, now())
 	}
 	return nil
+}
+
+// stamp starts the default timeout of a call, if that has not begun. The engine
+// does it for a whole packet at once: reading the clock is a tenth of the cost
+// of a small call.
+func (c *Client) stamp(call *Call, at instant) {
+	if call.deadline == 0 {
+		call.started, call.deadline = at, at.add(time.Duration(c.endpoint.Timeout))
+	}
 }
 
 func (c *Client) check(ctx context.Context, call *Call) (err *Error) {

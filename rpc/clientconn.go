@@ -36,6 +36,7 @@ type clientConn struct {
 
 	slots     []clientSlot
 	freeSlots []int
+	unstamped []int // slots packed since the last flush
 	inFlight  int
 	allowance int // bytes of large requests that may still go without asking
 	draining  bool
@@ -195,6 +196,15 @@ func (c *clientConn) sendAndWatch() {
 }
 
 func (c *clientConn) fill() {
+	if len(c.unstamped) > 0 {
+		at := now()
+		for _, index := range c.unstamped {
+			if call := c.slots[index].call; call != nil {
+				c.lane.client.stamp(call, at)
+			}
+		}
+		c.unstamped = c.unstamped[:0]
+	}
 	queue := &c.lane.queue
 	if queue.first == nil || c.lane.conn != c {
 		return
@@ -224,10 +234,11 @@ func (c *clientConn) pack(call *Call, at instant) bool {
 	}
 	index := c.freeSlots[len(c.freeSlots)-1]
 	s := &c.slots[index]
-	f := frame{
-		id: s.id + 1<<16, short: uint16(len(call.Method)),
-		wide: uint64(max(0, call.deadline.sub(at))+time.Microsecond-1) / 1000,
+	timeout := time.Duration(c.endpoint.Timeout)
+	if call.deadline != 0 {
+		timeout = max(0, call.deadline.sub(at))
 	}
+	f := frame{id: s.id + 1<<16, short: uint16(len(call.Method)), wide: uint64(timeout+time.Microsecond-1) / 1000}
 	if call.defaultTimeout {
 		f.flags = flagDefaultTimeout
 	}
@@ -242,6 +253,9 @@ func (c *clientConn) pack(call *Call, at instant) bool {
 	}
 	c.freeSlots = c.freeSlots[:len(c.freeSlots)-1]
 	c.inFlight++
+	if call.deadline == 0 {
+		c.unstamped = append(c.unstamped, index)
+	}
 	s.id, s.busy, s.call = f.id, true, call
 	call.conn, call.slot = c, index
 	c.lane.tally.bytesSent += uint64(len(call.Request))
@@ -373,6 +387,7 @@ func (c *clientConn) answer(s *clientSlot, f *frame, head, payload []byte) error
 func (c *clientConn) requeue(call *Call) {
 	l := c.lane
 	call.conn = nil
+	l.client.stamp(call, now())
 	l.queue.pushBack(call)
 	if l.conn == nil {
 		l.reconnect(true)

@@ -139,7 +139,7 @@ type RDMAConfig struct {
 	// two. Default 268 ms.
 	ACKTimeout Duration `json:"ack_timeout_us"`
 	// Spin is how long a wait polls before it sleeps. Negative means never.
-	// Default 200 µs.
+	// Zero leaves it to the device: 50 µs for a card, and 2 ms for Soft-RoCE.
 	Spin Duration `json:"spin_us"`
 }
 
@@ -205,7 +205,6 @@ func (c Config) WithDefaults() Config {
 	rdma.ConnectRetries = cmp.Or(rdma.ConnectRetries, new(5))
 	rdma.ConnectRetryInterval = cmp.Or(rdma.ConnectRetryInterval, Duration(50*time.Millisecond))
 	rdma.ACKTimeout = cmp.Or(rdma.ACKTimeout, Duration(268*time.Millisecond))
-	rdma.Spin = cmp.Or(rdma.Spin, Duration(200*time.Microsecond))
 	return c
 }
 

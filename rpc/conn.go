@@ -1,7 +1,7 @@
 package rpc
 
 // A conn is the half of the engine that clients and servers share: packets,
-// credits, keepalive, and (in transfer.go) large messages.
+// credits, large messages (transfer.go) and timeouts (liveness.go).
 //
 // One mutex guards it, and methods expect it held unless they say otherwise.
 // It is dropped only to post, to poll and to run handlers. Any goroutine may
@@ -15,7 +15,6 @@ package rpc
 
 import (
 	"errors"
-	"fmt"
 	"runtime"
 	"sync"
 	"sync/atomic"
@@ -41,11 +40,6 @@ type role interface {
 	failed()
 }
 
-// ticksPerTimeout is how finely silence and stalls are measured. Ticks are
-// counted rather than time, so a process that was itself stopped does not
-// blame its peers.
-const ticksPerTimeout = 4
-
 type conn struct {
 	mu       *sync.Mutex
 	endpoint *endpoint
@@ -56,12 +50,14 @@ type conn struct {
 	layout
 	domain       domain
 	stream       bool
+	software     bool
 	memory       *region
 	blocks       int // taken from the metadata pool
 	packetSize   int
 	maxMessage   int
 	maxCalls     int
 	maxReads     int
+	maxReadBytes int
 	peerReceives int
 	info         ConnectionInfo
 
@@ -80,34 +76,29 @@ type conn struct {
 
 	// Driving. While flushDue is set the driver is awake or about to be, and
 	// others leave posting to it, so that their messages share packets.
-	flushDue bool
-	nudged   atomic.Bool // ends the driver's spin
-	spinner  spin.Waiter
-	events   []event
-	nextRecv int
-	consumed []span
-	clock    instant // read once for each batch of events; zero until then
-	frame    frame   // the one being handled, here so that it is not allocated
+	flushDue     bool
+	nudged       atomic.Bool // ends the driver's spin
+	spinner      spin.Waiter
+	oneProcessor bool // then nothing else runs during a spin
+	events       []event
+	nextRecv     int
+	consumed     []span
+	clock        instant // read once for each batch of events; zero until then
+	frame        frame   // the one being handled, here so that it is not allocated
 
 	transfers
-
-	ticker       *time.Timer
-	heard, moved bool // since the last tick
-	silence      time.Duration
-	stall        time.Duration
-	pingQueued   bool
-	pongQueued   bool
+	liveness
 }
 
 func (c *conn) init(mu *sync.Mutex, e *endpoint, l link, r role) {
 	c.mu, c.posted.L, c.endpoint, c.link, c.role = mu, mu, e, l, r
 	c.events = make([]event, e.PollBatchSize)
-	c.spinner.Budget = time.Duration(e.rdma.Spin)
+	c.oneProcessor = runtime.GOMAXPROCS(0) == 1
 }
 
 // established begins the life of a connection whose handshake is done.
 func (c *conn) established() {
-	c.ticker = time.AfterFunc(c.tickInterval(), c.tick)
+	c.keepalive = time.AfterFunc(c.keepaliveInterval(), c.checkSilence)
 	c.endpoint.counters.opened()
 	c.endpoint.log.Debug("rpc: connected", "connection", c.info)
 }
@@ -223,7 +214,10 @@ func (c *conn) flush(driver bool) {
 		if c.err != nil {
 			return
 		}
-		c.packControl()
+		// While more is being read than has been, releases wait for company.
+		if c.control.len() > 0 || c.releases > c.fetches.len()+c.reads.len() {
+			c.packControl()
+		}
 		c.role.fill()
 		c.push()
 		if c.packet == nil && c.owesMany() {
@@ -264,9 +258,12 @@ func (c *conn) post() {
 func (c *conn) spin() bool {
 	var n int
 	var err error
+	bulk := c.software && c.readBytes+c.offeredBytes >= softwareBulk
 	c.mu.Unlock()
-	if c.stream {
+	if c.stream || c.oneProcessor {
 		runtime.Gosched() // lets those who were just woken add to the packet
+	}
+	if bulk || c.stream {
 		n, err = c.link.poll(c.events)
 	} else {
 		c.spinner.Until(func() bool {
@@ -340,11 +337,8 @@ func (c *conn) handlePacket(b []byte) error {
 		return violation("a packet of %d bytes", len(b))
 	}
 	c.heard = true
-	if credits := int(le.Uint32(b)); credits > 0 {
-		if c.credits += credits; c.credits > c.peerReceives {
-			return violation("more credits were returned than spent")
-		}
-		c.moved = c.moved || c.offers.len() == 0 && c.starved
+	if c.credits += int(le.Uint32(b)); c.credits > c.peerReceives {
+		return violation("more credits were returned than spent")
 	}
 	f := &c.frame
 	for b = b[packetHeaderSize:]; len(b) > 0; {
@@ -373,48 +367,6 @@ func (c *conn) handlePacket(b []byte) error {
 	return nil
 }
 
-func (c *conn) tickInterval() time.Duration {
-	e := c.endpoint
-	return max(time.Millisecond, min(time.Duration(e.KeepaliveTimeout), e.stallTimeout)/ticksPerTimeout)
-}
-
-// tick pings, gives up on the peer, and returns idle slabs. It takes the lock.
-func (c *conn) tick() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.err != nil {
-		return
-	}
-	e, interval := c.endpoint, c.tickInterval()
-	keepalive := time.Duration(e.KeepaliveTimeout)
-	if c.silence += interval; c.heard {
-		c.silence = 0
-	}
-	if c.stall += interval; c.moved || c.offers.len() == 0 && !c.role.waitsForPeer() {
-		c.stall = 0
-	}
-	c.heard, c.moved = false, false
-	switch {
-	case c.silence >= keepalive:
-		c.fail(fmt.Errorf("the peer has been silent for %v (keepalive_timeout_us)", keepalive))
-		return
-	case c.stall > e.stallTimeout:
-		c.fail(fmt.Errorf("the peer has left a transfer without progress for %v", e.stallTimeout))
-		return
-	case c.silence+interval > keepalive/ticksPerTimeout && c.silence > 0 && !c.pingQueued:
-		c.pingQueued = true
-		c.control.push(frame{kind: framePing})
-	}
-	if err := errors.Join(c.sources.trim(), c.targets.trim()); err != nil {
-		c.fail(err)
-		return
-	}
-	c.ticker.Reset(interval)
-	if c.control.len() > 0 {
-		c.send()
-	}
-}
-
 // fail ends the connection and its calls. The driver then calls finish.
 func (c *conn) fail(err error) {
 	if c.err != nil {
@@ -431,7 +383,7 @@ func (c *conn) finish(expected bool) {
 	for c.posting {
 		c.posted.Wait()
 	}
-	c.ticker.Stop()
+	c.stopTimers()
 	c.mu.Unlock()
 	c.release()
 	log := c.endpoint.log.Debug

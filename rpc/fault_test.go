@@ -209,3 +209,20 @@ func TestHalfSentRequestIsSentAgain(t *testing.T) {
 		t.Errorf("got %v after %d runs and %d connections", err, s.Started.Load(), c.Stats().Connects)
 	}
 }
+
+func TestSteadyBacklogIsNoStall(t *testing.T) {
+	checkLeaks(t)
+	cfg := suite.Both(rpc.EndpointConfig{Receives: 4, MetadataBlockSize: 64})
+	cfg.Server.Timeout = rpc.Duration(400 * time.Millisecond)
+	_, c := overTCP.Pair(t, cfg)
+	ctx := suite.Context(t)
+	calls := make([]rpc.Call, 8)
+	for i, start := 0, time.Now(); time.Since(start) < 700*time.Millisecond; i++ {
+		call := &calls[i%len(calls)]
+		if i >= len(calls) {
+			suite.Must(t, call.Wait())
+		}
+		call.Method, call.Request = "fetch", make([]byte, 8)
+		c.Go(ctx, call)
+	}
+}

@@ -1,8 +1,12 @@
 package rpc
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
+	"time"
+
+	"github.com/goverbs/goverbs/internal/spin"
 )
 
 const (
@@ -13,6 +17,18 @@ const (
 	// minConnBlocks includes the spare block, which is the target of Reads
 	// when the data pool has nothing to give.
 	minConnBlocks = minReceives + minSendBlocks + 1
+)
+
+// What suits Soft-RoCE.
+const (
+	// softwareSpin outlasts a round trip to a peer that has to be woken, under
+	// emulation too. With less, two ends that have both slept never recover.
+	softwareSpin = 2 * time.Millisecond
+	// softwareBulk is so many bytes on their way that spinning would only take
+	// the processor from the kernel.
+	softwareBulk = 128 << 10
+	// softwareReadPackets bounds the burst with which a peer answers Reads.
+	softwareReadPackets = 64
 )
 
 var errPoolSpent = errors.New("its metadata pool is used up (metadata_memory_pool_capacity)")
@@ -44,7 +60,7 @@ func (c *conn) setUp(share func(capacity, used int) int) error {
 	if err != nil {
 		return err
 	}
-	c.stream, c.domain = traits.stream, traits.domain
+	c.stream, c.software, c.domain = traits.stream, traits.software, traits.domain
 	sends := min(traits.sends, e.rdma.MaxSendWR)
 	want.receives = min(want.receives, traits.receives)
 	want.sendBlocks = max(minSendBlocks, min(want.sendBlocks, sends*2/3))
@@ -103,6 +119,10 @@ func (c *conn) agree(peer hello, calls int) {
 	c.credits, c.peerReceives = peer.receives, peer.receives
 
 	c.info = c.link.describe()
+	c.maxReadBytes, c.spinner.Budget = maxReads*chunkSize, cmp.Or(time.Duration(e.rdma.Spin), spin.DefaultBudget)
+	if c.software {
+		c.maxReadBytes, c.spinner.Budget = softwareReadPackets*c.info.MTU, cmp.Or(time.Duration(e.rdma.Spin), softwareSpin)
+	}
 	c.info.Receives, c.info.PeerReceives = c.receives, c.peerReceives
 	c.info.PacketSize, c.info.MaxCalls, c.info.MaxMessageSize = c.packetSize, c.maxCalls, c.maxMessage
 }

@@ -63,12 +63,36 @@ func (t linkTransport) dial(ctx context.Context, client *Client, address string)
 		calls := (client.config.MaxCalls + i) / n
 		ls.all = append(ls.all, &lane{lanes: ls, maxCalls: min(calls, maxSlots)})
 	}
-	for _, l := range ls.all {
-		if err := l.connect(ctx); err != nil {
-			return nil, errors.Join(err, ls.close())
-		}
+	if err := ls.connectAll(ctx); err != nil {
+		return nil, errors.Join(err, ls.close())
 	}
 	return ls, nil
+}
+
+// connectAll connects the first lane, and then the others a few at a time.
+func (ls *lanes) connectAll(ctx context.Context) error {
+	if err := ls.all[0].connect(ctx); err != nil {
+		return err
+	}
+	const atOnce = 8
+	ctx, fail := context.WithCancelCause(ctx)
+	defer fail(nil)
+	var dials sync.WaitGroup
+	var failed atomic.Bool
+	for first := 1; first < min(1+atOnce, len(ls.all)); first++ {
+		dials.Go(func() {
+			for i := first; i < len(ls.all) && !failed.Load(); i += atOnce {
+				if err := ls.all[i].connect(ctx); err != nil {
+					failed.Store(true)
+					fail(err)
+				}
+			}
+		})
+	}
+	if dials.Wait(); failed.Load() {
+		return context.Cause(ctx)
+	}
+	return nil
 }
 
 // pick spreads calls over the lanes that are up.
@@ -164,10 +188,11 @@ func (l *lane) submit(call *Call, r *result) *clientConn {
 		return nil
 	}
 	if call.defaultTimeout && !l.sweepDue {
-		l.sweepIn(call.deadline.sub(call.started))
+		l.sweepIn(time.Duration(l.client.endpoint.Timeout))
 	}
 	c := l.conn
 	if c == nil || l.queue.first != nil || !c.pack(call, call.started) {
+		l.client.stamp(call, now())
 		l.queue.pushBack(call)
 	}
 	if c == nil {
@@ -237,8 +262,10 @@ func (l *lane) sweep() {
 	at, next := now(), instant(0)
 	var touched []*clientConn
 	visit := func(call *Call) {
-		switch {
-		case call == nil || !call.defaultTimeout:
+		if call == nil || !call.defaultTimeout {
+			return
+		}
+		switch l.client.stamp(call, at); {
 		case call.deadline <= at:
 			if c := l.giveUp(call, l.client.timeoutError()); c != nil {
 				touched = append(touched, c)

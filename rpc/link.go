@@ -68,6 +68,9 @@ type linkTraits struct {
 	// stream is set for a socket: it has no Reads, its Sends are complete once
 	// posted, and polling it is no quicker than waiting.
 	stream bool
+	// software is set for Soft-RoCE, which needs this host's processors to move
+	// each packet, and drops what overflows the kernel's input queue.
+	software bool
 }
 
 // A domain is a protection domain: memory that one peer may be given keys to.

@@ -66,7 +66,7 @@ func (l *rdmaLink) open(sends, receives int) (traits linkTraits, err error) {
 		return traits, err
 	}
 	l.inline = config.InlineSize
-	return linkTraits{domain: l.domain, sends: sends, receives: receives}, l.conn.Attach(l.qp)
+	return linkTraits{domain: l.domain, sends: sends, receives: receives, software: device.Device().Driver == "rxe"}, l.conn.Attach(l.qp)
 }
 
 func (l *rdmaLink) connect(ctx context.Context, hello []byte) ([]byte, error) {

@@ -220,6 +220,7 @@ func (c *serverConn) receive(call *serverCall, in *inbound) {
 	in.body = call.storage.resize(int(in.begin.size))
 	call.in, call.state = in, callReceiving
 	c.receiving++
+	c.expectProgress()
 }
 
 func (c *serverConn) stopReceiving(call *serverCall) {
@@ -302,12 +303,14 @@ func (c *serverConn) answer(call *serverCall) {
 		c.vacate(call)
 	} else if c.answers.len() > 0 || !c.pack(call) {
 		c.answers.push(call)
+		c.expectProgress()
 	}
 }
 
 func (c *serverConn) fill() {
 	for c.answers.len() > 0 && c.pack(*c.answers.at(0)) {
 		c.answers.pop()
+		c.progressed()
 	}
 }
 
@@ -326,6 +329,7 @@ func (c *serverConn) pack(call *serverCall) bool {
 		call.state = callSending
 		call.out = &outbound{id: call.id, head: call.replyHead, body: call.reply, done: func() { c.vacate(call) }}
 		c.outbounds.push(call.out)
+		c.expectProgress()
 	default:
 		c.vacate(call)
 	}

@@ -70,12 +70,13 @@ type fetch struct {
 }
 
 type transfers struct {
-	sources, targets window
-	outbounds        queue[*outbound]
-	offers           queue[offer]
-	fetches          queue[fetch] // not yet begun
-	reads            queue[fetch] // in flight
-	releases         int          // offers that are done with, to be reported
+	sources, targets        window
+	outbounds               queue[*outbound]
+	offers                  queue[offer]
+	fetches                 queue[fetch] // not yet begun
+	reads                   queue[fetch] // in flight
+	offeredBytes, readBytes int          // in offers and in reads
+	releases                int          // offers that are done with, to be reported
 }
 
 // packMessage packs a message whole, or announces it if it is large. Without
@@ -109,6 +110,7 @@ func (c *conn) push() {
 				return
 			}
 			copied += n
+			c.progressed()
 		}
 		c.outbounds.pop()
 		if o.left() {
@@ -152,7 +154,7 @@ func (c *conn) packData(id uint32, data []byte) int {
 func (c *conn) offerChunk(o *outbound) int {
 	var source lease
 	if o.loan != nil {
-		if c.offers.len()*chunkSize >= 2*windowSize {
+		if c.offeredBytes >= 2*windowSize {
 			return 0 // others get their turn
 		}
 		source.span = o.loan.span(o.sent, min(len(o.body), chunkSize))
@@ -182,6 +184,8 @@ func (c *conn) offerChunk(o *outbound) int {
 	}
 	f.put(b)
 	c.offers.push(offer{source, o.loan})
+	c.offeredBytes += source.length
+	c.expectProgress()
 	return source.length
 }
 
@@ -192,6 +196,7 @@ func (c *conn) handleRelease(n int) error {
 	for range n {
 		o := c.offers.pop()
 		c.sources.give(o.lease)
+		c.offeredBytes -= o.length
 		o.loan.release()
 		c.moved = true
 	}
@@ -205,7 +210,7 @@ func (c *conn) handleChunk(f *frame, data []byte) error {
 	if n == 0 {
 		return violation("an empty chunk")
 	}
-	c.moved = c.moved || c.offers.len() == 0
+	c.progressed()
 	offset := 0 // in the body, and so negative in the head
 	if in != nil {
 		offset = in.announced - int(in.begin.word)
@@ -255,7 +260,8 @@ func (c *conn) pull() {
 			continue
 		}
 		read := *next
-		if !c.chooseTarget(&read) {
+		read.length = min(read.length, c.maxReadBytes)
+		if c.readBytes+read.length > c.maxReadBytes || !c.chooseTarget(&read) {
 			return
 		}
 		read.length = read.target.length
@@ -266,6 +272,7 @@ func (c *conn) pull() {
 			c.fetches.pop()
 		}
 		c.reads.push(read)
+		c.readBytes += read.length
 		c.ops = append(c.ops, op{local: read.target.span, read: true, signal: true, address: read.address, key: read.key})
 		c.endpoint.counters.reads.Add(1)
 	}
@@ -288,6 +295,7 @@ func (c *conn) chooseTarget(read *fetch) (ok bool) {
 
 func (c *conn) readDone() error {
 	read := c.reads.pop()
+	c.readBytes -= read.length
 	if read.loan == nil && !read.in.dropped {
 		copy(read.in.body[read.offset:], read.target.bytes())
 	}
@@ -296,7 +304,7 @@ func (c *conn) readDone() error {
 	if read.last {
 		c.releases++
 	}
-	c.moved = c.moved || c.offers.len() == 0
+	c.progressed()
 	return c.landed(read.in, read.length)
 }
 

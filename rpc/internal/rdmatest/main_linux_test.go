@@ -55,7 +55,10 @@ func TestSuite(t *testing.T) {
 		return n
 	}
 	before := rnr()
-	suite.Run(t, overWire())
+	testenv.CheckLeaks(t)
+	tr := overWire()
+	tr.CheckLeaks = func(testing.TB) {} // once for all, since it is slow here
+	suite.Run(t, tr)
 	t.Run("Deep", func(t *testing.T) {
 		cfg := suite.Both(rpc.EndpointConfig{Receives: 4, MetadataBlockSize: 1024})
 		s, c := overWire().Pair(t, cfg)

@@ -196,7 +196,7 @@ func testPollBatchSize(t *testing.T, tr Transport) {
 
 func testKeepalive(t *testing.T, tr Transport) {
 	var cfg rpc.Config
-	cfg.Client.KeepaliveTimeout = ms(1000)
+	cfg.Client.KeepaliveTimeout = ms(800)
 	s, c := tr.Pair(t, cfg)
 	Eventually(t, "an idle connection is pinged", func() bool { return s.Stats().Sends >= 2 })
 	if stats := c.Stats(); stats.Connects != 1 || stats.ConnectionFailures != 0 {
@@ -232,7 +232,7 @@ func testBlockSizes(t *testing.T, tr Transport) {
 
 func testDataPool(t *testing.T, tr Transport) {
 	cfg := Both(rpc.EndpointConfig{DataPoolCapacity: 32})
-	cfg.Server.Timeout = ms(2000)
+	cfg.Server.KeepaliveTimeout = ms(1200)
 	s, c := tr.Pair(t, cfg)
 	if n := s.Stats().DataPoolBytes; n != 0 {
 		t.Errorf("the data pool holds %d bytes before it is needed", n)

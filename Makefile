@@ -42,10 +42,11 @@ demo: build
 
 test: setup vet lint test-native test-guest test-race
 
-# Modules other than the main one may use cgo, which a cross build leaves out.
+# The build for the other architecture shares its compiled packages with make dist.
 vet:
 	for module in $(MODULES); do for arch in amd64 arm64; do \
-		(cd $$module && export GOARCH=$$arch && go build -o /dev/null ./... && go vet ./...); \
+		flags=; [[ $$arch == $$(go env GOHOSTARCH) ]] || flags=-trimpath; \
+		(cd $$module; export GOARCH=$$arch; go build $$flags -o /dev/null ./...; go vet $$flags ./...); \
 	done; done
 
 lint: $(filter /%,$(LINT))

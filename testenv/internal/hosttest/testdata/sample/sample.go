@@ -1,0 +1,3 @@
+package sample
+
+func double(n int) int { return 2 * n }

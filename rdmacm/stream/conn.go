@@ -1,6 +1,7 @@
 package stream
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -12,6 +13,7 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/rdmacm/stream/internal/wire"
+	"github.com/goverbs/goverbs/uverbs/work"
 )
 
 // Addr is the address of a Conn or a Listener.
@@ -31,13 +33,22 @@ type Conn struct {
 	// ring without mu. Close takes both before it unmaps the rings.
 	readTurn, writeTurn sync.Mutex
 
-	mu               sync.Mutex
-	readers, writers gate
-	flow             wire.Flow
-	sending          int   // requests on the send queue
-	failure          error // why the link has stopped
-	closed           bool
-	keepAlive        *time.Timer
+	mu              sync.Mutex
+	readBy, writeBy deadline
+	flow            wire.Flow
+	sending         int   // requests on the send queue
+	failure         error // why the link has stopped
+	closed          bool
+	keepAlive       *time.Timer
+
+	// Who waits, and how: see pump.go.
+	changed     sync.Cond
+	polling     bool // someone is waiting on the CQ, and owns batch
+	batch       [sendDepth + wire.Receives]work.Completion
+	pollContext context.Context
+	interrupt   context.CancelFunc
+	waits       uint64 // counts the starts and ends of the program's waits
+	rouse       chan struct{}
 
 	pumping sync.WaitGroup
 	closing sync.Once
@@ -52,6 +63,7 @@ func (c *Conn) Read(p []byte) (int, error) {
 	defer c.readTurn.Unlock()
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	defer c.handOver()
 	for n := 0; ; {
 		offset, length := c.flow.Readable()
 		switch {
@@ -59,7 +71,7 @@ func (c *Conn) Read(p []byte) (int, error) {
 			return n, nil
 		case c.closed:
 			return 0, c.opError("read", net.ErrClosed)
-		case n == 0 && c.readers.expired:
+		case n == 0 && c.readBy.expired:
 			return 0, c.opError("read", os.ErrDeadlineExceeded)
 		case len(p) == 0:
 			return 0, nil
@@ -73,7 +85,7 @@ func (c *Conn) Read(p []byte) (int, error) {
 		case c.failure != nil:
 			return 0, c.opError("read", c.failure)
 		default:
-			c.readers.Wait()
+			c.await()
 		}
 	}
 }
@@ -84,13 +96,14 @@ func (c *Conn) Write(p []byte) (int, error) {
 	defer c.writeTurn.Unlock()
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	defer c.handOver()
 	for n := 0; ; {
 		if err := c.writeError(); err != nil {
 			return n, c.opError("write", err)
 		}
 		offset, length := c.flow.Writable()
 		if length == 0 && n < len(p) {
-			c.writers.Wait()
+			c.await()
 			continue
 		}
 		length = c.copy(c.link.out[offset:offset+length], p[n:])
@@ -109,7 +122,7 @@ func (c *Conn) writeError() error {
 	switch {
 	case c.closed:
 		return net.ErrClosed
-	case c.writers.expired:
+	case c.writeBy.expired:
 		return os.ErrDeadlineExceeded
 	case c.flow.Finished():
 		return fmt.Errorf("after CloseWrite: %w", syscall.EPIPE)
@@ -139,7 +152,8 @@ func (c *Conn) CloseWrite() error {
 	}
 	c.flow.Finish()
 	c.flush()
-	c.writers.Broadcast()
+	c.wake()
+	c.handOver()
 	return nil
 }
 
@@ -167,19 +181,18 @@ func (c *Conn) linger() error {
 	if c.keepAlive != nil {
 		c.keepAlive.Stop()
 	}
-	c.readers.setDeadline(time.Time{})
-	c.writers.setDeadline(time.Now().Add(c.config.Linger))
-	defer c.writers.setDeadline(time.Time{})
-	c.readers.Broadcast()
-	c.writers.Broadcast()
+	c.readBy.set(c, time.Time{})
+	c.writeBy.set(c, time.Now().Add(c.config.Linger))
+	defer c.writeBy.set(c, time.Time{})
+	c.wake()
 	c.flow.Close()
 	c.flush()
 	for c.failure == nil && (!c.flow.Drained() || c.sending > 0) {
-		if c.writers.expired {
+		if c.writeBy.expired {
 			c.fail(os.ErrDeadlineExceeded)
 			break
 		}
-		c.writers.Wait()
+		c.await()
 	}
 	c.fail(net.ErrClosed)
 	if n := c.flow.Undelivered(); n > 0 && !c.flow.PeerClosed() {
@@ -195,22 +208,22 @@ func (c *Conn) LocalAddr() net.Addr { return Addr{c.link.cm.LocalAddr()} }
 func (c *Conn) RemoteAddr() net.Addr { return Addr{c.link.cm.RemoteAddr()} }
 
 // SetDeadline is as in [net.Conn].
-func (c *Conn) SetDeadline(t time.Time) error { return c.setDeadline(t, &c.readers, &c.writers) }
+func (c *Conn) SetDeadline(t time.Time) error { return c.setDeadline(t, &c.readBy, &c.writeBy) }
 
 // SetReadDeadline is as in [net.Conn].
-func (c *Conn) SetReadDeadline(t time.Time) error { return c.setDeadline(t, &c.readers) }
+func (c *Conn) SetReadDeadline(t time.Time) error { return c.setDeadline(t, &c.readBy) }
 
 // SetWriteDeadline is as in [net.Conn].
-func (c *Conn) SetWriteDeadline(t time.Time) error { return c.setDeadline(t, &c.writers) }
+func (c *Conn) SetWriteDeadline(t time.Time) error { return c.setDeadline(t, &c.writeBy) }
 
-func (c *Conn) setDeadline(t time.Time, gates ...*gate) error {
+func (c *Conn) setDeadline(t time.Time, deadlines ...*deadline) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.closed {
 		return c.opError("set", net.ErrClosed)
 	}
-	for _, g := range gates {
-		g.setDeadline(t)
+	for _, d := range deadlines {
+		d.set(c, t)
 	}
 	return nil
 }

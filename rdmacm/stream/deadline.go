@@ -1,40 +1,35 @@
 package stream
 
-import (
-	"sync"
-	"time"
-)
+import "time"
 
-// gate is where the readers, or the writers, of a Conn wait. Its lock is the Conn's.
-type gate struct {
-	sync.Cond
+// deadline is guarded by its Conn's mu.
+type deadline struct {
 	timer   *time.Timer
 	expired bool
 }
 
-// setDeadline needs the lock.
-func (g *gate) setDeadline(t time.Time) {
-	if g.timer != nil {
-		g.timer.Stop()
-		g.timer = nil
+func (d *deadline) set(c *Conn, t time.Time) {
+	if d.timer != nil {
+		d.timer.Stop()
+		d.timer = nil
 	}
-	if g.expired = false; t.IsZero() {
+	if d.expired = false; t.IsZero() {
 		return
 	}
 	left := time.Until(t)
 	if left <= 0 {
-		g.expired = true
-		g.Broadcast()
+		d.expired = true
+		c.wake()
 		return
 	}
 	var timer *time.Timer
 	timer = time.AfterFunc(left, func() {
-		g.L.Lock()
-		defer g.L.Unlock()
-		if g.timer == timer { // else it fired while it was being replaced
-			g.expired = true
-			g.Broadcast()
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		if d.timer == timer { // else it fired while it was being replaced
+			d.expired = true
+			c.wake()
 		}
 	})
-	g.timer = timer
+	d.timer = timer
 }

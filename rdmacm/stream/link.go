@@ -18,6 +18,7 @@ const sendDepth = wire.Receives
 type link struct {
 	cm          *rdmacm.Conn
 	qp          *uverbs.QP
+	cq          *uverbs.CQ
 	inMR, outMR *uverbs.MR
 	in, out     []byte
 	peer        work.Remote
@@ -32,7 +33,7 @@ func newLink(cm *rdmacm.Conn, size int) (*link, error) {
 	if err != nil {
 		return nil, err
 	}
-	l := &link{cm: cm, qp: cm.QP()}
+	l := &link{cm: cm, qp: cm.QP(), cq: cm.CQ()}
 	if l.inMR, err = cm.PD().Alloc(size, uverbs.LocalWrite|uverbs.RemoteWrite); err != nil {
 		return nil, err
 	}

@@ -11,13 +11,15 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/provider"
 )
 
 // FlowRule matches received frames. Each zero field matches everything.
 type FlowRule struct {
 	// Port defaults to 1.
 	Port int
-	// Priority orders rules that overlap; the lowest number wins.
+	// Priority orders rules that overlap; the lowest number wins. On mlx5 the
+	// highest is 15.
 	Priority uint16
 
 	SourceMAC, DestMAC net.HardwareAddr
@@ -41,13 +43,17 @@ func (qp *QP) CreateFlow(rule FlowRule) (*Flow, error) {
 	c, flow := qp.pd.context, &Flow{}
 	rule.Port = cmp.Or(rule.Port, 1)
 	err := use(func() error {
-		if qp.config.Type != RawPacket {
+		steerer, ok := c.driver.(provider.Steerer)
+		if !ok || qp.config.Type != RawPacket {
 			return fmt.Errorf("only a raw packet queue pair takes flow rules: %w", errors.ErrUnsupported)
+		}
+		if qp.config.RecvDepth == 0 {
+			return invalid("it has no receive queue to steer frames to")
 		}
 		if err := cmp.Or(c.checkPort(rule.Port), rule.check()); err != nil {
 			return err
 		}
-		handle, err := c.kernel.CreateFlow(abi.CreateFlow{
+		handle, err := steerer.CreateFlow(abi.CreateFlow{
 			QPHandle: qp.driver.Handle(), FlowAttr: abi.FlowAttr{Priority: rule.Priority, Port: uint8(rule.Port)},
 		}, rule.specs())
 		if errors.Is(err, unix.EPERM) {

@@ -43,11 +43,9 @@ type EthFilter struct {
 	EtherType, VLANTag [2]byte
 }
 
-// IPv4Filter holds the fields of an IPv4 header.
-type IPv4Filter struct {
-	SrcIP, DstIP           [4]byte
-	Proto, TOS, TTL, Flags uint8
-}
+// IPv4Filter holds the addresses of an IPv4 header. The kernel's goes on with
+// more fields, which may be left off.
+type IPv4Filter struct{ SrcIP, DstIP [4]byte }
 
 // PortFilter holds the ports of a TCP or UDP header.
 type PortFilter struct{ DstPort, SrcPort [2]byte }

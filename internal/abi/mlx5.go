@@ -128,6 +128,12 @@ type MLX5CreateQPResp struct {
 	_          [36]byte
 }
 
+// MLX5CreateFlow is the driver's part of ExCmdCreateFlow.
+type MLX5CreateFlow struct {
+	NCountersData uint32
+	_             uint32
+}
+
 // MLX5CreateAHResp is the driver's part of the reply to CmdCreateAH.
 type MLX5CreateAHResp struct {
 	ResponseLength uint32

@@ -23,6 +23,7 @@ func TestMLX5LayoutsMatchHeaders(t *testing.T) {
 		"struct mlx5_ib_create_srq_resp":       reflect.TypeFor[MLX5CreateSRQResp](),
 		"struct mlx5_ib_create_qp":             reflect.TypeFor[MLX5CreateQP](),
 		"struct mlx5_ib_create_qp_resp":        reflect.TypeFor[MLX5CreateQPResp](),
+		"struct mlx5_ib_create_flow":           reflect.TypeFor[MLX5CreateFlow](),
 		"struct mlx5_ib_create_ah_resp":        reflect.TypeFor[MLX5CreateAHResp](),
 	})
 	abitest.Structs(t, mlx5CardHeaders, map[string]reflect.Type{

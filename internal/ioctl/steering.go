@@ -19,7 +19,7 @@ func (d *Device) DetachMcast(request abi.Mcast) error {
 
 // CreateFlow returns the handle of a new flow rule. Each of specs is the bytes
 // of an abi.FlowSpec.
-func (d *Device) CreateFlow(request abi.CreateFlow, specs [][]byte) (uint32, error) {
+func (d *Device) CreateFlow(request abi.CreateFlow, specs [][]byte, private Private) (uint32, error) {
 	var body []byte
 	for _, spec := range specs {
 		body = append(body, spec...)
@@ -27,7 +27,7 @@ func (d *Device) CreateFlow(request abi.CreateFlow, specs [][]byte) (uint32, err
 	request.FlowAttr.NumOfSpecs, request.FlowAttr.Size = uint8(len(specs)), uint16(len(body))
 	var reply abi.CreateFlowResp
 	err := d.Ioctl(d.writeCommand(abi.CmdFlagExtended|abi.ExCmdCreateFlow,
-		append(abi.Bytes(&request), body...), abi.Bytes(&reply), Private{}))
+		append(abi.Bytes(&request), body...), abi.Bytes(&reply), private))
 	Trace("CREATE_FLOW", err, request, specs, "->", reply)
 	return reply.FlowHandle, err
 }

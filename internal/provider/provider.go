@@ -46,6 +46,11 @@ type RegionWatcher interface {
 	ForgetRegion(key uint32)
 }
 
+// Steerer is a Context that has flow rules.
+type Steerer interface {
+	CreateFlow(request abi.CreateFlow, specs [][]byte) (handle uint32, err error)
+}
+
 // CQ is a completion queue. Its methods run under its lock.
 type CQ interface {
 	Handle() uint32

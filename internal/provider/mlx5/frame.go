@@ -4,9 +4,21 @@ import (
 	"fmt"
 	"sync"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/ioctl"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
+
+// CreateFlow makes the driver a provider.Steerer.
+func (d *driver) CreateFlow(request abi.CreateFlow, specs [][]byte) (uint32, error) {
+	const lastPriority = 15 // past it, the kernel says that it is out of memory
+	if priority := request.FlowAttr.Priority; priority > lastPriority {
+		return 0, fmt.Errorf("priority %d is past mlx5's last, which is %d: %w", priority, lastPriority, unix.EINVAL)
+	}
+	return d.device.CreateFlow(request, specs, ioctl.Private{In: abi.Bytes(&abi.MLX5CreateFlow{})})
+}
 
 // inlinesHeaders reports whether the card must find the start of each frame in
 // the WQE itself, as ConnectX-4 must.

@@ -80,16 +80,16 @@ func parseFrame(frame []byte) headers {
 	if binary.BigEndian.Uint16(ethernet.EtherType[:]) != unix.ETH_P_IP || len(packet) < ipSize {
 		return found
 	}
-	ip := abi.IPv4Filter{SrcIP: [4]byte(packet[12:]), DstIP: [4]byte(packet[16:]), Proto: packet[9], TOS: packet[1], TTL: packet[8]}
+	ip := abi.IPv4Filter{SrcIP: [4]byte(packet[12:]), DstIP: [4]byte(packet[16:])}
 	found.filters[abi.FlowSpecIPv4] = abi.Bytes(&ip)
 	start, end := int(packet[0]&0xf)*4, int(binary.BigEndian.Uint16(packet[2:]))
 	found.ipOK = start <= len(packet) && checksum(packet[:start]) == 0
-	if ip.Proto != unix.IPPROTO_UDP || start+udpSize > len(packet) {
+	if packet[9] != unix.IPPROTO_UDP || start+udpSize > len(packet) {
 		return found
 	}
 	udp := packet[start:]
 	found.filters[abi.FlowSpecUDP] = abi.Bytes(&abi.PortFilter{SrcPort: [2]byte(udp), DstPort: [2]byte(udp[2:])})
-	pseudoHeader := slices.Concat(packet[12:20], []byte{0, ip.Proto}, udp[4:6])
+	pseudoHeader := slices.Concat(packet[12:20], []byte{0, unix.IPPROTO_UDP}, udp[4:6])
 	found.l4OK = start+udpSize <= end && end <= len(packet) &&
 		(allZero(udp[6:8]) || checksum(append(pseudoHeader, packet[start:end]...)) == 0)
 	return found

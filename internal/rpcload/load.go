@@ -22,6 +22,9 @@ type Load struct {
 	Depth    int // calls in flight on each connection
 	Conns    int
 	Duration time.Duration
+	// WarmUp is further load before Duration, whose calls count only if they
+	// fail or are corrupt.
+	WarmUp time.Duration
 	// Verify makes every request differ, and compares each reply with it.
 	Verify bool
 	// Registered keeps requests and replies in Buffers.
@@ -61,19 +64,13 @@ func Run(ctx context.Context, url string, cfg rpc.Config, load Load) (_ *Result,
 		}
 	}
 
-	// Calls have no context of their own, which would cost each an allocation.
-	var over atomic.Bool
-	ctx, cancel := context.WithTimeout(ctx, load.Duration)
-	defer cancel()
-	context.AfterFunc(ctx, func() { over.Store(true) })
-	start := time.Now()
-	var running sync.WaitGroup
-	for _, w := range workers {
-		running.Go(func() { w.run(start, &over) })
+	if load.WarmUp > 0 {
+		runFor(ctx, load.WarmUp, workers)
+		for _, w := range workers {
+			w.Calls, w.Latency = 0, cli.Histogram{}
+		}
 	}
-	running.Wait()
-
-	total := &Result{Elapsed: time.Since(start)}
+	total := &Result{Elapsed: runFor(ctx, load.Duration, workers)}
 	for _, w := range workers {
 		total.Calls += w.Calls
 		total.Errors += w.Errors
@@ -82,6 +79,22 @@ func Run(ctx context.Context, url string, cfg rpc.Config, load Load) (_ *Result,
 		total.Latency.Merge(&w.Latency)
 	}
 	return total, nil
+}
+
+// runFor returns how long it took until the last call had ended.
+func runFor(ctx context.Context, d time.Duration, workers []*worker) time.Duration {
+	// Calls have no context of their own, which would cost each an allocation.
+	var over atomic.Bool
+	ctx, cancel := context.WithTimeout(ctx, d)
+	defer cancel()
+	context.AfterFunc(ctx, func() { over.Store(true) })
+	start := time.Now()
+	var running sync.WaitGroup
+	for _, w := range workers {
+		running.Go(func() { w.run(start, &over) })
+	}
+	running.Wait()
+	return time.Since(start)
 }
 
 // A worker loads one connection from one goroutine.

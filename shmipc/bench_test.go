@@ -239,8 +239,8 @@ func concurrently(p peer) func(*testing.B) {
 
 func BenchmarkRoundTrip(b *testing.B) {
 	b.Run("cacheline", roundTrips(cacheLinePeer))
-	b.Run("socket", roundTrips(socketPeer))
 	b.Run("shmipc", roundTrips(shmipcPeer))
+	b.Run("socket", roundTrips(socketPeer))
 	b.Run("rpc", roundTrips(rpcPeer))
 }
 

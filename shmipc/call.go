@@ -149,8 +149,8 @@ func (s *Segment) CallBatch(ctx context.Context, calls []Call) error {
 
 // callBatch gives each call a result, or returns an error for them all.
 func (s *Segment) callBatch(ctx context.Context, calls []Call, result func(i, n int, err error)) error {
-	if len(calls) > s.MaxBatch {
-		return fmt.Errorf("a batch of %d calls is %w, whose Geometry.MaxBatch is %d", len(calls), ErrTooLarge, s.MaxBatch)
+	if len(calls) > s.size.MaxBatch {
+		return fmt.Errorf("a batch of %d calls is %w, whose Geometry.MaxBatch is %d", len(calls), ErrTooLarge, s.size.MaxBatch)
 	}
 	b := s.client.batches.Get().(*batch)
 	defer func() {

@@ -36,7 +36,7 @@ func (c *client) init(s *Segment) {
 	c.spinner.Budget = s.cfg.Spin
 	c.needed = make(chan struct{}, 1)
 	c.room.init()
-	c.backlogs = make([]gate, s.Members)
+	c.backlogs = make([]gate, s.size.Members)
 	for i := range c.backlogs {
 		c.backlogs[i].init()
 	}

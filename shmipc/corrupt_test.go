@@ -126,7 +126,7 @@ func FuzzHeader(f *testing.F) {
 	f.Add(newLayout(small.withDefaults()).header(), int64(1<<30))
 	f.Fuzz(func(t *testing.T, raw []byte, size int64) {
 		l, err := parseHeader(raw, size)
-		if err == nil && (string(l.header()) != string(raw[:headerSize]) || int64(l.at.End) > size || l.validate() != nil) {
+		if err == nil && (string(l.header()) != string(raw[:headerSize]) || int64(l.at.End) > size || l.size.validate() != nil) {
 			t.Errorf("accepted %x as %+v", raw, l)
 		}
 	})

@@ -162,7 +162,7 @@ func (f segmentFile) adopt(cfg Config) (layout, error) {
 	}
 	l, err := f.readLayout()
 	if err == nil {
-		err = l.covers(cfg.Geometry)
+		err = l.size.covers(cfg.Geometry)
 	}
 	if err != nil && !alone && !f.held(memberLocks, toEnd) {
 		return layout{}, errRace // only openers like us hold it, so one of us will get it alone

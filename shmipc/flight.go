@@ -35,9 +35,9 @@ func (b *batch) plan(f *flight, id uint32, in, out []byte, p *InPlace) error {
 		return ErrUnknownID
 	}
 	blocks := s.blocksFor(input, room)
-	if b.blocks += blocks; b.blocks > s.Blocks {
+	if b.blocks += blocks; b.blocks > s.size.Blocks {
 		return fmt.Errorf("input and output that need %d blocks of %d bytes are %w, whose Geometry.Blocks is %d",
-			b.blocks, s.BlockSize, ErrTooLarge, s.Blocks)
+			b.blocks, s.size.BlockSize, ErrTooLarge, s.size.Blocks)
 	}
 	r := &f.request
 	r.id, r.inputSize, r.outputRoom, r.blocks = id, uint32(input), uint32(room), uint32(blocks)

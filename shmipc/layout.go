@@ -55,7 +55,7 @@ type offsets struct {
 }
 
 type layout struct {
-	Geometry
+	size                 Geometry // not embedded, or Segment would export its fields
 	at                   offsets
 	memberSize, slotSize int
 }
@@ -66,7 +66,7 @@ func pendingWords(nodes int) int { return (nodes + 63) / 64 }
 
 func newLayout(g Geometry) layout {
 	l := layout{
-		Geometry:   g,
+		size:       g,
 		memberSize: int(unsafe.Sizeof(member{})) + roundUp(8*pendingWords(g.Nodes), line),
 		slotSize:   roundUp(int(unsafe.Sizeof(slot{}))+4*g.MaxBatch, line),
 	}
@@ -89,7 +89,7 @@ func newLayout(g Geometry) layout {
 
 func (l layout) header() []byte {
 	h := header{Magic: magic, Version: layoutVersion, Offsets: l.at}
-	for i, d := range l.dimensions() {
+	for i, d := range l.size.dimensions() {
 		h.Geometry[i] = uint32(*d.value)
 	}
 	raw, _ := binary.Append(nil, binary.LittleEndian, h) // fails only for types of no fixed size
@@ -190,7 +190,7 @@ func cast[T any](mem []byte, offset, n int) []T {
 
 // newView needs mem to reach the data blocks, and to hold them only for payload.
 func newView(l layout, mem []byte) view {
-	members := make([]*member, l.Members)
+	members := make([]*member, l.size.Members)
 	for i := range members {
 		members[i] = &cast[member](mem, int(l.at.Members)+i*l.memberSize, 1)[0]
 	}
@@ -198,10 +198,10 @@ func newView(l layout, mem []byte) view {
 		members:  members,
 		layout:   l,
 		mem:      mem,
-		services: cast[atomic.Uint64](mem, int(l.at.Services), l.Services),
-		nodeMap:  newBitmap(cast[atomic.Uint64](mem, int(l.at.NodeMap), bitmapWords(l.Nodes)), l.Nodes),
-		dataMap:  newBitmap(cast[atomic.Uint64](mem, int(l.at.DataMap), bitmapWords(l.Blocks)), l.Blocks),
-		nodes:    cast[node](mem, int(l.at.Nodes), l.Nodes),
+		services: cast[atomic.Uint64](mem, int(l.at.Services), l.size.Services),
+		nodeMap:  newBitmap(cast[atomic.Uint64](mem, int(l.at.NodeMap), bitmapWords(l.size.Nodes)), l.size.Nodes),
+		dataMap:  newBitmap(cast[atomic.Uint64](mem, int(l.at.DataMap), bitmapWords(l.size.Blocks)), l.size.Blocks),
+		nodes:    cast[node](mem, int(l.at.Nodes), l.size.Nodes),
 	}
 }
 
@@ -209,34 +209,34 @@ func (v *view) joins() *atomic.Uint32 { return &cast[atomic.Uint32](v.mem, joins
 
 // pending is a member's list of pending nodes, one bit for each.
 func (v *view) pending(i int) []atomic.Uint64 {
-	return cast[atomic.Uint64](v.mem, int(v.at.Members)+i*v.memberSize+int(unsafe.Sizeof(member{})), pendingWords(v.Nodes))
+	return cast[atomic.Uint64](v.mem, int(v.at.Members)+i*v.memberSize+int(unsafe.Sizeof(member{})), pendingWords(v.size.Nodes))
 }
 
 func (v *view) slot(i int) *slot { return &cast[slot](v.mem, int(v.at.Slots)+i*v.slotSize, 1)[0] }
 
 func (v *view) slotNodes(i int) []atomic.Uint32 {
-	return cast[atomic.Uint32](v.mem, int(v.at.Slots)+i*v.slotSize+int(unsafe.Sizeof(slot{})), v.MaxBatch)
+	return cast[atomic.Uint32](v.mem, int(v.at.Slots)+i*v.slotSize+int(unsafe.Sizeof(slot{})), v.size.MaxBatch)
 }
 
 // blocksFor is the number of data blocks that a call needs; 0 if it fits its node.
 func (v *view) blocksFor(inputSize, outputRoom int) int {
-	size := roundUp(inputSize, v.Align) + outputRoom
+	size := roundUp(inputSize, v.size.Align) + outputRoom
 	if size <= inlineSize {
 		return 0
 	}
-	return (size + v.BlockSize - 1) >> bits.TrailingZeros(uint(v.BlockSize))
+	return (size + v.size.BlockSize - 1) >> bits.TrailingZeros(uint(v.size.BlockSize))
 }
 
 // payload finds a call's input and the room for its output, if r is sound.
 func (v *view) payload(n *node, r *request) (input, output []byte, ok bool) {
 	room := n.inline[:]
 	if r.blocks != 0 {
-		if int(r.firstBlock)+int(r.blocks) > v.Blocks {
+		if int(r.firstBlock)+int(r.blocks) > v.size.Blocks {
 			return nil, nil, false
 		}
-		room = v.mem[int(v.at.Data)+int(r.firstBlock)*v.BlockSize:][:int(r.blocks)*v.BlockSize]
+		room = v.mem[int(v.at.Data)+int(r.firstBlock)*v.size.BlockSize:][:int(r.blocks)*v.size.BlockSize]
 	}
-	start := roundUp(int(r.inputSize), v.Align)
+	start := roundUp(int(r.inputSize), v.size.Align)
 	end := start + int(r.outputRoom)
 	if end > len(room) {
 		return nil, nil, false

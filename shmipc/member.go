@@ -18,7 +18,7 @@ const livenessPeriod = 200 * time.Millisecond
 // entry whose lock is free is always that of a dead member.
 func (s *Segment) join() error {
 	s.reap()
-	for i := range s.Members {
+	for i := range s.size.Members {
 		m := s.members[i]
 		if m.entry.Load() != 0 {
 			continue
@@ -45,7 +45,7 @@ func (s *Segment) join() error {
 			return err
 		}
 	}
-	return fmt.Errorf("all its %d members are taken; raise Geometry.Members", s.Members)
+	return fmt.Errorf("all its %d members are taken; raise Geometry.Members", s.size.Members)
 }
 
 func (s *Segment) monitor() {
@@ -69,7 +69,7 @@ func (s *Segment) monitor() {
 
 // reap retires every member that has died.
 func (s *Segment) reap() {
-	for i := range s.Members {
+	for i := range s.size.Members {
 		entry := s.members[i].entry.Load()
 		id := memberID(entry & memberIDMask)
 		switch {
@@ -107,7 +107,7 @@ func (v *view) retire(id memberID) {
 	step(stepReclaimedBlocks)
 	v.nodeMap.releaseAll(id, keptNodes)
 	step(stepReclaimedNodes)
-	for i := range v.Slots {
+	for i := range v.size.Slots {
 		if owner := &v.slot(i).owner; owner.Load() == uint32(id) {
 			owner.CompareAndSwap(uint32(id), 0)
 		}

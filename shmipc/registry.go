@@ -68,13 +68,13 @@ func (v *server) register(id uint32, h Handler) error {
 	s.unlist(func(e serviceEntry) bool { return e.id() == id })
 	v.editServices(func(m services) { m[id] = &service{handler: h} })
 	v.startOnce.Do(v.start)
-	for probe := range s.Services {
-		if s.services[(s.firstProbe(id)+probe)%s.Services].CompareAndSwap(0, uint64(newServiceEntry(id, s.id))) {
+	for probe := range s.size.Services {
+		if s.services[(s.firstProbe(id)+probe)%s.size.Services].CompareAndSwap(0, uint64(newServiceEntry(id, s.id))) {
 			step(stepRegistered)
 			return nil
 		}
 	}
-	return errors.Join(fmt.Errorf("all its %d services are taken; raise Geometry.Services", s.Services), v.withdraw(id))
+	return errors.Join(fmt.Errorf("all its %d services are taken; raise Geometry.Services", s.size.Services), v.withdraw(id))
 }
 
 func (v *server) withdraw(id uint32) error {
@@ -109,7 +109,7 @@ func (v *server) editServices(edit func(services)) {
 
 // firstProbe is where the search for id starts: a Fibonacci hash, scaled to the table.
 func (v *view) firstProbe(id uint32) int {
-	return int(uint64(id*0x9e3779b1) * uint64(v.Services) >> 32)
+	return int(uint64(id*0x9e3779b1) * uint64(v.size.Services) >> 32)
 }
 
 // lookup returns the member that serves id, or 0. Entries come and go, so a

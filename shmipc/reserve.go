@@ -28,7 +28,7 @@ type batch struct {
 }
 
 func newBatch(s *Segment) *batch {
-	return &batch{segment: s, slot: rand.N(s.Slots), answered: make(chan struct{}, 1)}
+	return &batch{segment: s, slot: rand.N(s.size.Slots), answered: make(chan struct{}, 1)}
 }
 
 // add appends a flight, which keeps the node index that it last had.
@@ -38,7 +38,7 @@ func (b *batch) add() *flight {
 		b.flights = append(b.flights, flight{})
 		grown := b.flights[n:cap(b.flights)]
 		for i := range grown {
-			grown[i].index = rand.N(b.segment.Nodes)
+			grown[i].index = rand.N(b.segment.size.Nodes)
 		}
 	}
 	b.flights = b.flights[:n+1]
@@ -86,7 +86,7 @@ func (b *batch) backlogged(server memberID) bool {
 			}
 		}
 	}
-	return (4*calls > min(2*s.Slots, s.Nodes) || 4*blocks > s.Blocks) && s.alive(server)
+	return (4*calls > min(2*s.size.Slots, s.size.Nodes) || 4*blocks > s.size.Blocks) && s.alive(server)
 }
 
 func (b *batch) tryReserve() bool {
@@ -121,11 +121,11 @@ func (b *batch) tryReserve() bool {
 
 func (b *batch) leaseSlot() bool {
 	s := b.segment
-	for range s.Slots {
+	for range s.size.Slots {
 		if owner := &s.slot(b.slot).owner; owner.Load() == 0 && owner.CompareAndSwap(0, uint32(s.id)) {
 			return true
 		}
-		b.slot = (b.slot + 1) % s.Slots
+		b.slot = (b.slot + 1) % s.size.Slots
 	}
 	return false
 }

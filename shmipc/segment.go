@@ -88,7 +88,7 @@ func open(ctx context.Context, name string, cfg Config) (*Segment, error) {
 }
 
 // Geometry returns the segment's actual sizes.
-func (s *Segment) Geometry() Geometry { return s.layout.Geometry }
+func (s *Segment) Geometry() Geometry { return s.size }
 
 // Done is closed when the segment has been closed or found corrupt.
 func (s *Segment) Done() <-chan struct{} { return s.ended.Done() }

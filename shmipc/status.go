@@ -105,14 +105,14 @@ func inspect(dir, name string) (Status, error) {
 
 func (v *view) status(locked func(memberID) bool) Status {
 	st := Status{
-		Version: layoutVersion, Bytes: int64(v.at.End), Geometry: v.Geometry,
-		SlotsFree: v.Slots, SlotsTotal: v.Slots,
-		NodesFree: v.Nodes, NodesTotal: v.Nodes,
-		BlocksFree: v.Blocks, BlocksTotal: v.Blocks,
+		Version: layoutVersion, Bytes: int64(v.at.End), Geometry: v.size,
+		SlotsFree: v.size.Slots, SlotsTotal: v.size.Slots,
+		NodesFree: v.size.Nodes, NodesTotal: v.size.Nodes,
+		BlocksFree: v.size.Blocks, BlocksTotal: v.size.Blocks,
 		Services: []ServiceStatus{}, Owners: []OwnerStatus{},
 	}
 	index := map[memberID]int{}
-	for i := range v.Members {
+	for i := range v.size.Members {
 		m := v.members[i]
 		if id := memberID(m.entry.Load() & memberIDMask); id != 0 {
 			index[id] = len(st.Owners)
@@ -125,7 +125,7 @@ func (v *view) status(locked func(memberID) bool) Status {
 		}
 		return &OwnerStatus{}
 	}
-	for i := range v.Slots {
+	for i := range v.size.Slots {
 		if id := memberID(v.slot(i).owner.Load()); id != 0 {
 			st.SlotsFree--
 			owner(id).Slots++

@@ -196,7 +196,7 @@ func (w *worker) answer(r reply) {
 // batchEnded spares a sleeping client all wake-ups but the last. Each server
 // marks its own node done before it looks at the others, so one sees them all.
 func (v *view) batchEnded(slot int, client memberID) bool {
-	if slot < 0 || slot >= v.Slots {
+	if slot < 0 || slot >= v.size.Slots {
 		return true
 	}
 	nodes := v.slotNodes(slot)

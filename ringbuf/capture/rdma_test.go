@@ -334,3 +334,12 @@ func TestStaticSetUpWithACSender(t *testing.T) {
 		s.wait()
 	})
 }
+
+func TestExampleProgram(t *testing.T) {
+	dir := t.TempDir()
+	testenv.Run(t, testenv.Command{Path: testenv.Build(t, "../../examples/ringbuf"), Args: []string{dir}})
+	want, err := io.ReadAll(io.LimitReader(new(Pattern), 1_000_000))
+	ringtest.Check(t, err)
+	_, got := ringtest.ReadFiles(t, dir)
+	ringtest.Equal(t, got, want)
+}

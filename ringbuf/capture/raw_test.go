@@ -1,0 +1,90 @@
+package capture
+
+import (
+	"net"
+	"net/netip"
+	"slices"
+	"testing"
+
+	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5test"
+	"github.com/goverbs/goverbs/testenv"
+)
+
+const rawPayload = 6414
+
+// A rawStation is a receiver in raw mode on the stand-in for an mlx5 card.
+type rawStation struct {
+	*station
+	card *mlx5test.Card
+	mac  net.HardwareAddr
+}
+
+func newRawStation(t *testing.T, group string, cfg Config) rawStation {
+	_, b := testenv.Devices() // the card borrows its address, so that a socket can hold the port
+	card := mlx5test.Attach(t, mlx5test.Config{Addr: b.IPv4})
+	cfg.Mode, cfg.PacketSize, cfg.Device.Device, cfg.Device.Source = ModeRaw, rawPayload, card.Name, b.IPv4
+	if group != "" {
+		return rawStation{newStation(t, group, telescope, cfg), card, net.HardwareAddr{1, 0, 0x5e, 0x7f, 7, 1}}
+	}
+	return rawStation{newStation(t, onDeviceB(), telescope, cfg), card, card.MAC}
+}
+
+func (s rawStation) frame(to netip.AddrPort, payload []byte) []byte {
+	frame := append(make([]byte, FrameHeaderSize), payload...)
+	putFrameHeader(frame, netip.MustParseAddrPort("192.0.2.9:5000"), to, len(payload))
+	copy(frame, s.mac)
+	return frame
+}
+
+// inject delivers a payload as soon as a receive is posted, and returns its frame.
+func (s rawStation) inject(payload []byte) []byte {
+	frame := s.frame(s.Addr(), payload)
+	if !s.card.Inject(frame) {
+		testenv.Eventually(s.t, "the card takes a frame", func() bool { return s.card.Inject(frame) })
+	}
+	return frame
+}
+
+func rawPacket(number uint64) []byte {
+	return append(packet(number), make([]byte, rawPayload-DefaultPacketSize)...)
+}
+
+func TestRawFrames(t *testing.T) {
+	s := newRawStation(t, "", Config{Sequence: numbered})
+	otherPort := netip.AddrPortFrom(s.Addr().Addr(), s.Addr().Port()^1)
+	if s.card.Inject(s.frame(otherPort, rawPacket(0))) {
+		t.Error("the flow rule took a frame for another port")
+	}
+	var want []byte
+	for number := range uint64(5*64 + 3) {
+		want = append(want, s.inject(rawPacket(number))...)
+	}
+	s.inject(endMark{}.encode())
+	s.wantData(want)
+	testenv.Eventually(t, "the observation is counted", func() bool { return s.Stats().Observations == 1 })
+	if got := s.Stats(); got != (Stats{Observations: 1, Bytes: int64(len(want)), Packets: 5*64 + 3}) {
+		t.Errorf("in order: %+v", got)
+	}
+
+	// The flow rule outlives the queue pair's reset.
+	first, third := s.inject(rawPacket(0)), s.inject(rawPacket(2))
+	s.inject(append(rawPacket(3), "too long"...))
+	fifth := s.inject(rawPacket(4))
+	second := s.inject(rawPacket(1))
+	s.stop()
+	s.wantData(slices.Concat(first, second, third, make([]byte, len(first)), fifth))
+	if got := s.wait(); got.Missing != 1 || got.WrongLength != 1 {
+		t.Errorf("with faults: %+v", got)
+	}
+}
+
+func TestRawMulticast(t *testing.T) {
+	s := newRawStation(t, "239.255.7.1:7148", Config{Single: true})
+	if s.card.Inject(s.frame(netip.MustParseAddrPort("239.127.7.1:7148"), rawPacket(0))) {
+		t.Error("the flow rule took another group with the same MAC address")
+	}
+	want := s.inject(rawPacket(1))
+	s.inject(endMark{}.encode())
+	s.wantData(want)
+	s.wait()
+}

@@ -1,0 +1,91 @@
+package main
+
+import (
+	"io"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/goverbs/goverbs/internal/ringtest"
+	"github.com/goverbs/goverbs/ringbuf"
+	"github.com/goverbs/goverbs/ringbuf/capture"
+	"github.com/goverbs/goverbs/testenv"
+)
+
+func wantRingSuccess(t *testing.T, p *testenv.Process) testenv.Result {
+	t.Helper()
+	r := p.Wait()
+	if r.Status != 0 {
+		t.Fatalf("ended with status %d", r.Status)
+	}
+	return r
+}
+
+func TestRingFromSenderToFile(t *testing.T) {
+	a, b := testenv.Devices()
+	key, dir, header := ringtest.Key(t).String(), t.TempDir(), filepath.Join(t.TempDir(), "obs.hdr")
+	ringtest.Check(t, os.WriteFile(header, []byte("\ufeffSOURCE J0437-4715 # a pulsar\r\nBW -400"), 0o600))
+	runTool(t, "ring", "create", "-k", "0x"+key, "-b", "413184", "-n", "8")
+	disk, _ := startServer(t, "ring", "todisk", "-k", key, "-D", dir, "-s")
+	receiver, address := startServer(t, "ring", "capture", b.IPv4.String()+":0", "-k", key, "--header", header, "-s", "--json")
+	status := decode[ringbuf.Status](t, runTool(t, "ring", "status", "-k", key, "--json").Stdout)
+	if status.FreeBytes != 8*413184 || status.Writer.PID != receiver.Pid() || status.Readers[0].PID != disk.Pid() {
+		t.Errorf("status: %+v", status)
+	}
+	runTool(t, "ring", "send", address, "--bytes", "1M", "--source", a.IPv4.String())
+	if stats := decode[capture.Stats](t, wantRingSuccess(t, receiver).Stdout); stats.Bytes != 1<<20 {
+		t.Errorf("captured %+v", stats)
+	}
+	file := strings.TrimSpace(wantRingSuccess(t, disk).Stdout)
+	want, err := io.ReadAll(io.LimitReader(new(capture.Pattern), 1<<20))
+	ringtest.Check(t, err)
+	_, got := ringtest.ReadFiles(t, dir)
+	ringtest.Equal(t, got, want)
+	keys := decode[map[string]string](t, runTool(t, "ring", "header", file, "--json").Stdout)
+	if keys["SOURCE"] != "J0437-4715" || keys["BW"] != "-400" || !strings.HasPrefix(filepath.Base(file), keys["UTC_START"]+"_") {
+		t.Errorf("%s has the header %v", file, keys)
+	}
+	runTool(t, "ring", "destroy", "-k", key)
+	wantFailure(t, 1, "no ring has this key", "ring", "status", "-k", key)
+}
+
+func TestRingFullDiskAndSIGTERM(t *testing.T) {
+	const block = 64 << 10
+	ring, small, large := ringtest.New(t, ringbuf.Config{BlockSize: block, Blocks: 8}), t.TempDir(), t.TempDir()
+	key, data := ring.Key().String(), ringtest.Data(1, 6*block+5)
+	if err := syscall.Mount("tmpfs", small, "tmpfs", 0, "size=160k"); err != nil {
+		t.Fatalf("mounting a small disk: %v", err)
+	}
+	t.Cleanup(func() { ringtest.Check(t, syscall.Unmount(small, 0)) })
+	runTool(t, "ring", "fromdisk", "-k", key, ringtest.WriteFile(t, "SOURCE Vela\n", data))
+	wantFailure(t, 1, "no space left on device; block 2 and all after it remain", "ring", "todisk", "-k", key, "-D", small)
+
+	disk, _ := startServer(t, "ring", "todisk", "-k", key, "-D", large)
+	disk.WaitFor(".dada")
+	disk.Signal(syscall.SIGTERM)
+	wantRingSuccess(t, disk)
+	_, first := ringtest.ReadFiles(t, small)
+	_, second := ringtest.ReadFiles(t, large)
+	ringtest.Equal(t, append(first, second...), data)
+}
+
+func TestRingStaticSetUpAndRefusals(t *testing.T) {
+	if testing.Short() {
+		t.Skip("many processes")
+	}
+	ring := ringtest.New(t, ringbuf.Config{BlockSize: ringtest.BlockSize, Blocks: 8})
+	a, b := testenv.Devices()
+	args := []string{"ring", "capture", b.IPv4.String() + ":0", "-k", ring.Key().String(), "--header", ringtest.WriteFile(t, "SOURCE Vela\n", nil)}
+	receiver, _ := startServer(t, append(args, "--peer", a.IPv4.String(), "--peer-qpn", "0x11")...)
+	if stride := receiver.WaitFor("stride "); stride != "413696" {
+		t.Errorf("stride %s", stride)
+	}
+	receiver.Signal(syscall.SIGINT)
+	wantRingSuccess(t, receiver)
+	wantFailure(t, 1, "412800 and 421056", append(args, "--mode", "udp", "--packet-size", "8256")...)
+	wantFailure(t, 2, "1 to 8 bytes wide", append(args, "--mode", "udp", "--seq-width", "9")...)
+	wantFailure(t, 2, "either --file or --bytes", "ring", "send", args[2])
+	wantFailure(t, 2, "hexadecimal", "ring", "create", "-k", "ring")
+}

@@ -1,3 +1,4 @@
+# make         the static rpctool and testenv, in bin/
 # make demo    a file there and back over RDMA, then latency and throughput
 # make test    lint and all tests: those with RDMA on both kernels, and all again with -race
 # make soak    the long fault tests
@@ -10,78 +11,144 @@
 SHELL := bash
 .SHELLFLAGS := -euo pipefail -c
 .DEFAULT_GOAL := build
+
+# Prerequisites keep two steps from compiling the same packages at once.
+MAKEFLAGS += --jobs
+ifneq ($(filter clean,$(MAKECMDGOALS)),)
 .NOTPARALLEL:
+endif
 
 KERNELS ?= $(or $(GOVERBS_KERNEL),$(if $(or $(GOVERBS_DEVICE),$(shell grep -qs '^12\.' /etc/debian_version || echo other)),host,6.1 6.12))
+RACE_KERNELS ?= $(KERNELS)
 FUZZTIME ?= 10s
+DIST ?= dist
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null)
 
-MODULE := $(shell go list -m)
-MODULES := . $(patsubst %/go.mod,%,$(wildcard */go.mod))
-STATIC := CGO_ENABLED=0 go build -trimpath -buildvcs=false -ldflags '-s -w -X main.version=$(VERSION)'
+# Every go command, those that tests start too, has the same flags, so a package
+# is compiled once for each of amd64, arm64 and -race. With netgo, turning cgo on
+# changes only the packages that use it.
+export GOFLAGS := -trimpath -buildvcs=false -tags=netgo -gcflags=all=-dwarf=false
+export CGO_ENABLED := 0
+# Else each process under the race detector sleeps for a second as it exits.
+export GORACE := atexit_sleep_ms=0 $(GORACE)
+STATIC := go build -ldflags '-s -w -X main.version=$(VERSION)'
 
 LINT_VERSION := 2.15.0
-LINT := $(if $(filter $(LINT_VERSION),$(shell golangci-lint version --short 2>/dev/null)),golangci-lint,$(CURDIR)/bin/golangci-lint)
+LINT := $(if $(filter $(LINT_VERSION),$(shell golangci-lint version --short 2>/dev/null)),golangci-lint,$(CURDIR)/bin/lint-$(LINT_VERSION)/golangci-lint)
 
-# A package's tests run in a guest if they import testenv.
-LIST_TESTS = go list -f '{{if or .TestGoFiles .XTestGoFiles}}{{.ImportPath}} {{join .TestImports " "}} {{join .XTestImports " "}} {{end}}' ./...
-GUEST_PACKAGES = $(shell $(LIST_TESTS) | grep -F '$(MODULE)/testenv ' | cut -d' ' -f1)
-NATIVE_PACKAGES = $(shell $(LIST_TESTS) | grep -vF '$(MODULE)/testenv ' | cut -d' ' -f1)
+# Test steps take turns. The others use the CPU time that tests leave: SOON for
+# what a later test step needs, IDLE for the rest.
+IN_TURN := flock --close $(CURDIR)/Makefile
+SOON := GOGC=200 nice
+IDLE := GOGC=200 chrt --idle 0
+START := $(shell date +%s)
+DONE = echo "== $@: done after $$(($$(date +%s) - $(START))) s"
 
-.PHONY: build setup demo test vet lint test-native test-guest test-race soak fuzz bench dist clean
+# $(call folders,REGEXP,ROOT) lists the packages with such a line in a test file.
+folders = $(patsubst %/,%,$(sort $(dir $(shell grep -rlP --include='*_test.go' --exclude-dir={testdata,bench} '$1' $2))))
+TESTED := ^func (Test(?!Main\()|Fuzz|Example)
+SLOWEST := ./cmd/rpctool ./rpc/internal/rdmatest ./testenv ./ringbuf/capture ./uverbs ./internal/release ./testenv/internal/hosttest ./shmipc ./ringbuf ./rpc
+slowest_first = $(filter $1,$(SLOWEST)) $(filter-out $(SLOWEST),$1)
+IN_GUEST = ./testenv $(call folders,testenv\.Main\(m\),.)
+GUEST_PACKAGES = $(call slowest_first,$(filter $(IN_GUEST),$(call folders,$(TESTED),.)))
+NATIVE_PACKAGES = $(call slowest_first,$(filter-out $(IN_GUEST),$(call folders,$(TESTED),.)))
+BENCH_PACKAGES = $(patsubst bench/%,%,$(call folders,$(TESTED),bench/.))
 
-build:
-	$(STATIC) -o bin/ ./cmd/rpctool ./cmd/testenv
+# Packages that share a named device would meet on its ports.
+GO_TEST := go test -vet=off $(if $(GOVERBS_DEVICE),-p 1)
+# $(call on_kernels,KERNELS,ARGUMENTS) goes on after a kernel that fails.
+on_kernels = status=0; for kernel in $1; do \
+	$(IN_TURN) sh -c 'echo "== $@ on kernel $$0"; GOVERBS_KERNEL=$$0 exec "$$@"' $$kernel $(GO_TEST) $2 || status=1; done; exit $$status
 
-setup:
-	@scripts/setup.sh test $(KERNELS)
+.PHONY: build demo test setup packages kernels modules stdlib testenv compile compile-race compile-cross \
+	vet lint test-native test-guest test-race soak fuzz bench dist clean
 
-demo: build
-	@scripts/setup.sh demo $(GOVERBS_KERNEL)
+build: testenv
+	$(STATIC) -o bin/ ./cmd/rpctool
+
+demo: KERNELS = $(GOVERBS_KERNEL)
+demo: build setup
 	bin/testenv scripts/demo.sh bin/rpctool bin/rpctool
 
-test: setup vet lint test-native test-guest test-race
+test: test-guest test-native test-race vet lint
+	@$(DONE)
 
-# The build for the other architecture shares its compiled packages with make dist.
-vet:
-	for module in $(MODULES); do for arch in amd64 arm64; do \
-		flags=; [[ $$arch == $$(go env GOHOSTARCH) ]] || flags=-trimpath; \
-		(cd $$module; export GOARCH=$$arch; go build $$flags -o /dev/null ./...; go vet $$flags ./...); \
-	done; done
+setup: packages kernels
 
-lint: $(filter /%,$(LINT))
-	for module in $(MODULES); do (cd $$module && $(LINT) run --config $(CURDIR)/.golangci.yml ./...); done
+packages:
+	@scripts/setup.sh $(if $(filter-out demo build,$(MAKECMDGOALS)),test,demo)
 
-$(CURDIR)/bin/golangci-lint:
-	GOBIN=$(CURDIR)/bin go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$(LINT_VERSION)
+kernels: packages testenv
+	@scripts/setup.sh kernels $(KERNELS)
 
-test-native: setup
-	go test $(NATIVE_PACKAGES)
-	for module in $(filter-out .,$(MODULES)); do go test -C $$module ./...; done
+# The standard library compiles while the modules download.
+stdlib:
+	@go build net/http testing
 
-test-guest: setup
-	@for kernel in $(KERNELS); do echo "== kernel $$kernel"; GOVERBS_KERNEL=$$kernel go test $(GUEST_PACKAGES); done
+modules:
+	@go mod download
 
-test-race: setup
-	go test -race -short $(NATIVE_PACKAGES)
-	@for kernel in $(KERNELS); do echo "== kernel $$kernel, -race"; GOVERBS_KERNEL=$$kernel go test -race -short $(GUEST_PACKAGES); done
+testenv: stdlib modules
+	$(STATIC) -o bin/ ./cmd/testenv
 
-soak: setup
-	@for kernel in $(KERNELS); do echo "== kernel $$kernel"; \
-		GOVERBS_SOAK=1 GOVERBS_KERNEL=$$kernel go test -p 1 -v -timeout 3h -run '^TestSoak' \
-			$$(grep -rl --include='*_test.go' '^func TestSoak' . | xargs dirname | sort -u); \
-	done
+compile: testenv
+	@GOGC=200 go list -export -test ./... >/dev/null
+	@$(DONE)
 
-fuzz:
+compile-race: compile packages
+	@CGO_ENABLED=1 $(SOON) go list -race -export -test ./... >/dev/null
+	@$(DONE)
+
+OTHER_ARCH = $(filter-out $(shell go env GOHOSTARCH),amd64 arm64)
+compile-cross: compile
+	@GOARCH=$(OTHER_ARCH) $(SOON) go build ./...
+	@$(DONE)
+
+# Only the module in bench/ uses cgo, and only on this machine's architecture.
+vet: compile-cross packages
+	@$(IDLE) go build ./...
+	@$(IDLE) go vet ./...
+	@GOARCH=$(OTHER_ARCH) $(IDLE) go vet ./...
+	@CGO_ENABLED=1 $(IDLE) go vet -C bench ./...
+	@GOARCH=$(OTHER_ARCH) $(IDLE) go vet -C bench ./...
+	@$(DONE)
+
+lint: compile packages $(filter /%,$(LINT))
+	@$(IDLE) $(LINT) run ./...
+	@cd bench && CGO_ENABLED=1 $(IDLE) $(LINT) run --config ../.golangci.yml ./...
+	@$(DONE)
+
+%/golangci-lint: | compile
+	@echo "building golangci-lint $(LINT_VERSION) into $(@D)"
+	@GOBIN=$(@D) $(IDLE) go install -ldflags '-s -w' github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$(LINT_VERSION) 2>&1 | sed '/^go: downloading/d'
+
+test-guest: compile setup
+	@$(call on_kernels,$(KERNELS),$(GUEST_PACKAGES))
+	@$(DONE)
+
+# The tests of make dist need the other architecture.
+test-native: compile-cross setup
+	@status=0; $(IN_TURN) $(GO_TEST) $(NATIVE_PACKAGES) || status=1; \
+		$(if $(BENCH_PACKAGES),(cd bench && CGO_ENABLED=1 $(IN_TURN) $(GO_TEST) $(BENCH_PACKAGES)) || status=1;) exit $$status
+	@$(DONE)
+
+test-race: compile-race setup
+	@export CGO_ENABLED=1; failed=0; $(IN_TURN) $(GO_TEST) -race -short $(NATIVE_PACKAGES) || failed=1; \
+		($(call on_kernels,$(RACE_KERNELS),-race -short $(GUEST_PACKAGES))) && exit $$failed
+	@$(DONE)
+
+soak: compile setup
+	@export GOVERBS_SOAK=1; $(call on_kernels,$(KERNELS),-p 1 -v -timeout 3h -run '^TestSoak' $(call folders,^func TestSoak,.))
+
+fuzz: compile setup
 	@grep -ro --include='*_test.go' '^func Fuzz[A-Za-z0-9_]*' . | while IFS=': ' read -r file _ target; do \
 		echo "== $$target in $${file%/*}"; \
-		go test -C $${file%/*} -run '^$$' -fuzz "^$$target$$" -fuzztime $(FUZZTIME) </dev/null; \
+		(cd $${file%/*} && $(IN_TURN) $(GO_TEST) -run '^$$' -fuzz "^$$target$$" -fuzztime $(FUZZTIME) </dev/null); \
 	done
 
-bench: setup
-	cd bench && go run .
+bench: compile setup
+	cd bench && CGO_ENABLED=1 $(IN_TURN) go run .
 
-DIST ?= dist
 dist:
 	for arch in amd64 arm64; do \
 		GOOS=linux GOARCH=$$arch GOAMD64=v1 GOARM64=v8.0 $(STATIC) -o $(DIST)/rpctool-linux-$$arch ./cmd/rpctool; \

@@ -1,7 +1,34 @@
 #!/bin/bash
-# setup.sh demo|test [KERNEL...]: gets this machine ready for that make target.
-# On Debian 12 it installs the missing packages; elsewhere it names them.
+# setup.sh demo|test: on Debian 12, installs the packages that this make target
+# lacks; elsewhere it names them.
+# setup.sh kernels [KERNEL...]: puts the guests' kernels in the cache.
 set -euo pipefail
+
+on_debian12() { grep -qs '^12\.' /etc/debian_version; }
+
+as_root() {
+	if ((EUID == 0)); then "$@"; else sudo "$@"; fi
+}
+
+fetch_kernels() {
+	local kernel pids=() status=0
+	for kernel in "${@:-}"; do
+		bin/testenv -kernel "$kernel" -fetch &
+		pids+=($!)
+	done
+	for pid in "${pids[@]}"; do wait "$pid" || status=1; done
+	return $status
+}
+
+if [[ $1 == kernels ]]; then
+	if [[ -n ${GOVERBS_DEVICE:-} ]] || fetch_kernels "${@:2}"; then exit 0; fi
+	# Package lists that are absent or old name no kernel that can be downloaded.
+	on_debian12 || exit 1
+	echo "setup: updating the package lists to try again"
+	as_root apt-get update -qq
+	fetch_kernels "${@:2}"
+	exit
+fi
 
 case $(uname -m) in
 aarch64) qemu=qemu-system-arm:qemu-system-aarch64 ;;
@@ -18,18 +45,12 @@ needs=()
 		ibverbs-providers:/etc/libibverbs.d/rxe.driver ibverbs-utils:ibv_rc_pingpong
 		rdmacm-utils:rping perftest:ib_write_bw)
 
-on_debian12() { grep -qs '^12\.' /etc/debian_version; }
-
 has() {
 	if on_debian12; then
 		[[ $(dpkg-query -W -f '${db:Status-Status}' "${1%:*}" 2>/dev/null) == installed ]]
 	else
 		[[ -e ${1#*:} ]] || PATH=$PATH:/usr/sbin:/sbin command -v "${1#*:}" >/dev/null
 	fi
-}
-
-as_root() {
-	if ((EUID == 0)); then "$@"; else sudo "$@"; fi
 }
 
 missing=()
@@ -47,22 +68,5 @@ fi
 if ((${#missing[@]} > 0)); then
 	echo "setup: installing ${missing[*]%:*}"
 	as_root apt-get update -qq
-	as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]%:*}"
+	as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]%:*}" >/dev/null
 fi
-
-[[ -z ${GOVERBS_DEVICE:-} ]] || exit 0
-fetch_kernels() {
-	local kernel pids=() status=0
-	for kernel in "${@:-}"; do
-		go run ./cmd/testenv -kernel "$kernel" -fetch &
-		pids+=($!)
-	done
-	for pid in "${pids[@]}"; do wait "$pid" || status=1; done
-	return $status
-}
-# Package lists that are absent or old name no kernel that can be downloaded.
-fetch_kernels "${@:2}" || {
-	echo "setup: updating the package lists to try again"
-	as_root apt-get update -qq
-	fetch_kernels "${@:2}"
-}

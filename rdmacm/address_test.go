@@ -3,9 +3,13 @@ package rdmacm_test
 import (
 	"errors"
 	"net/netip"
+	"os"
 	"strconv"
+	"strings"
 	"syscall"
 	"testing"
+
+	"github.com/vishvananda/netlink"
 
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/testenv"
@@ -120,4 +124,35 @@ func TestAddressMovesToAnotherSlot(t *testing.T) {
 		t.Fatal("the address kept its slot")
 	}
 	use()
+}
+
+func TestBondFailoverIsAnAddressChange(t *testing.T) {
+	if os.Getenv("GOVERBS_DEVICE") != "" {
+		t.Skip("it makes interfaces, so it runs only in a guest")
+	}
+	ip := func(commands string) {
+		testenv.Run(t, testenv.Command{Path: "ip", Args: []string{"-batch", "-"}, Stdin: strings.NewReader(commands)})
+	}
+	// The bond takes the link-layer address of its active port.
+	ip(`link add bond0 type bond mode active-backup fail_over_mac active
+		link add port0 master bond0 type dummy
+		link add port1 master bond0 type dummy
+		address add 203.0.113.1/24 dev bond0
+		link set bond0 up
+	`)
+	t.Cleanup(func() {
+		check(netlink.RdmaLinkDel("bonded"))
+		ip("link del bond0\nlink del port0\nlink del port1\n")
+	})
+	check(netlink.RdmaLinkAdd("bonded", "rxe", "bond0"))
+	config := rdmacm.Config{Device: uverbs.Selector{Device: "bonded", Source: netip.MustParseAddr("203.0.113.1")}}
+	testenv.Eventually(t, "the bond's GID", func() bool { _, err := uverbs.Choose(config.Device); return err == nil })
+
+	l := listen(t, ":0", config)
+	client, _ := connect(t, l, l.Addr().String(), config)
+	ip("link set bond0 type bond active_slave port1\n")
+	testenv.Eventually(t, "the end", func() bool { return client.Err() != nil })
+	wantError(t, client.Err(), rdmacm.ErrAddrChanged, "")
+	client, server := connect(t, l, l.Addr().String(), config)
+	exercise(client.QP(), server.QP())
 }

@@ -105,6 +105,13 @@ func (ch *Channel) divert(sink func(Event)) {
 	ch.events, ch.sink = nil, sink
 }
 
+// unread puts an event back.
+func (ch *Channel) unread(event Event) {
+	queues.Lock()
+	defer queues.Unlock()
+	ch.events = slices.Insert(ch.events, 0, event)
+}
+
 // Migrate moves id, with its waiting events, to another channel.
 func (id *ID) Migrate(to *Channel) error {
 	queues.Lock()

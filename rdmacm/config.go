@@ -35,8 +35,8 @@ type Config struct {
 
 	// TOS, if not zero, is the IP type of service.
 	TOS uint8
-	// ReuseAddr lets dials share a SourcePort, and a listener bind a port that
-	// such connections of an earlier listener still use.
+	// ReuseAddr lets dials share a SourcePort. A listener never shares its
+	// port, and doesn't need this to get it back after a restart.
 	ReuseAddr bool
 	// ACKTimeout is the time before a packet is sent again. It is rounded up
 	// to 4.096 µs times a power of two; the default is 268 ms.

@@ -140,6 +140,14 @@ func TestBothEndsTakeTheSmallerMTU(t *testing.T) {
 	})
 }
 
+func TestListenerGetsItsPortBackWhileConnectionsLast(t *testing.T) {
+	l, config := listenAcross(t, rdmacm.Config{})
+	client, server := connect(t, l, l.Addr().String(), config)
+	check(l.Close())
+	connect(t, listen(t, l.Addr().String(), rdmacm.Config{}), l.Addr().String(), config)
+	exercise(client.QP(), server.QP())
+}
+
 func TestReuseAddr(t *testing.T) {
 	first, config := listenAcross(t, rdmacm.Config{})
 	second, _ := listenAcross(t, rdmacm.Config{})
@@ -218,5 +226,19 @@ func TestMisuse(t *testing.T) {
 	check(errors.Join(c.Close(), c.Close()))
 	for _, err := range []error{c.Err(), c.Connect(ctx, nil), c.Disconnect(ctx), c.CreateQP(uverbs.QPConfig{})} {
 		wantError(t, err, net.ErrClosed, "")
+	}
+}
+
+func TestSharedReceiveQueue(t *testing.T) {
+	l, config := listenAcross(t, rdmacm.Config{})
+	dialed := dialing(limited(t), l.Addr().String(), config)
+	server := closing(t, must(l.Request(limited(t))))
+	pd, cq := must(server.Context().AllocPD()), must(server.Context().CreateCQ(uverbs.CQConfig{}))
+	srq := must(pd.CreateSRQ(uverbs.SRQConfig{Depth: 1}))
+	must(srq.PostRecv([]work.Recv{{ID: 7}}))
+	check(errors.Join(server.Attach(must(pd.CreateQP(uverbs.QPConfig{SendCQ: cq, SRQ: srq}))), server.Accept(limited(t), nil)))
+	post(closing(t, must(dialed())).QP(), work.Send{Op: work.OpSend})
+	if done := succeed(cq); done.ID != 7 {
+		t.Errorf("got %+v", done)
 	}
 }

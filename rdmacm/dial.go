@@ -124,7 +124,8 @@ func persist(ctx context.Context, channel *Channel, s step, start func() error) 
 		if err != nil {
 			return explain(s, err)
 		}
-		if !errors.Is(event.Err, syscall.ETIMEDOUT) {
+		// EventUnreachable, for a neighbour that has changed, has that errno too.
+		if event.Type == EventUnreachable || !errors.Is(event.Err, syscall.ETIMEDOUT) {
 			return event.Err
 		}
 	}

@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"strconv"
 	"syscall"
+
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 var (
@@ -133,7 +135,7 @@ var hints = map[step]map[syscall.Errno]string{
 		syscall.EINVAL:    "resolve the address first",
 	},
 	stepConnect: {
-		syscall.ETIMEDOUT: "no answer: the peer has no RDMA device at that address, its program is stuck, or UDP port 4791 is blocked",
+		syscall.ETIMEDOUT: "no answer: the peer has no RDMA device at that address, its program is stuck, its link-layer address has just changed, or UDP port 4791 is blocked",
 		syscall.EINVAL:    "resolve the route first",
 	},
 	stepAccept: {syscall.EINVAL: "the peer has given up, or this is no waiting request"},
@@ -148,6 +150,9 @@ func explain(s step, err error) error {
 		return nil
 	}
 	errno, _ := errors.AsType[syscall.Errno](err)
+	if errno == syscall.ENXIO { // what every command says of an id whose device has gone
+		return fmt.Errorf("%s: %w", s, uverbs.ErrDeviceRemoved)
+	}
 	if hint := hints[s][errno]; hint != "" {
 		return fmt.Errorf("%s: %w (%s)", s, err, hint)
 	}

@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"os"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -204,6 +205,39 @@ func TestDeviceRemoval(t *testing.T) {
 	exercise(client.QP(), server.QP())
 }
 
+// The kernel gives a request no event before it is accepted, not even this one.
+func TestDeviceRemovalUnderWaitingRequests(t *testing.T) {
+	testenv.CheckLeaks(t)
+	a, _ := testenv.Devices()
+	device := testenv.AddDevice(t)
+	remove := sync.OnceFunc(func() { check(<-device.Remove(t)) })
+	l := listen(t, ":0", rdmacm.Config{Prepare: func(*rdmacm.Conn) error { remove(); return nil }})
+	config := rdmacm.Config{Source: a.IPv4}
+
+	// One is in the program's hands, one inside Accept and one in the backlog.
+	var arrived atomic.Int32
+	trace(t, "rdma_cm GET_EVENT", func() { arrived.Add(1) })
+	ctx, giveUp := context.WithCancel(limited(t))
+	for range 3 {
+		dialed := dialing(ctx, at(device.IPv4, l.Addr().Port()), config)
+		t.Cleanup(func() {
+			giveUp()
+			if _, err := dialed(); err == nil {
+				t.Error("a dial reached the removed device")
+			}
+		})
+	}
+	defer giveUp()
+	const eventsPerDial = 3 // the address, the route and the request
+	testenv.Eventually(t, "the requests", func() bool { return arrived.Load() == 3*eventsPerDial })
+	held := closing(t, must(l.Request(ctx)))
+	check(held.CreateQP(uverbs.QPConfig{}))
+
+	client, server := connect(t, l, at(a.IPv4, l.Addr().Port()), config)
+	exercise(client.QP(), server.QP())
+	wantError(t, held.Accept(ctx, nil), uverbs.ErrDeviceRemoved, "")
+}
+
 // dropper changes its credentials twice, with connections in every stage.
 var dropper = testenv.NewRole("dropper", func([]string) error {
 	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
@@ -243,6 +277,9 @@ var dropper = testenv.NewRole("dropper", func([]string) error {
 	}
 	if _, err := rdmacm.Listen(ctx, ":81", rdmacm.Config{}); !errors.Is(err, syscall.EACCES) || os.Getuid() == 0 {
 		return errors.Join(errors.New("the privileges were not dropped"), err)
+	}
+	if moved.Load() != 0 {
+		return errors.New("a privileged port was taken for a change of credentials")
 	}
 	return l.Close()
 })

@@ -166,7 +166,12 @@ func (c *Conn) accept(ctx context.Context, qp *uverbs.QP, offer ConnParam) error
 	if err := c.id.Accept(offer); err != nil {
 		return blamePeer(err)
 	}
-	if _, err := c.await(ctx, stepAccept); err != nil {
+	switch event, err := c.await(ctx, stepAccept); {
+	case event.Type == EventDisconnected:
+		// The confirmation was lost, but the peer had a connection and may
+		// have sent on it. Its end is reported as for any other.
+		c.channel.unread(event)
+	case err != nil:
 		return peerGoneError{err}
 	}
 	c.mu.Lock()

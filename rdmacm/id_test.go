@@ -11,6 +11,7 @@ import (
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/testenv"
 	"github.com/goverbs/goverbs/uverbs"
+	"github.com/goverbs/goverbs/uverbs/work"
 )
 
 func wantEvent(t *testing.T, ch *rdmacm.Channel, want rdmacm.EventType) rdmacm.Event {
@@ -56,7 +57,7 @@ func TestSingleSteps(t *testing.T) {
 	check(client.Connect(rdmacm.ConnParam{QPN: clientQP.Number(), ResponderResources: 1, InitiatorDepth: 2, Retries: 6, RNRRetries: 7}))
 
 	request := wantEvent(t, listening, rdmacm.EventConnectRequest)
-	if p := request.Param; request.Listener != listener || p.QPN != clientQP.Number() || p.ResponderResources != 2 || p.InitiatorDepth != 1 {
+	if p := request.Param; request.Type.String() != "connect request" || request.Listener != listener || p.QPN != clientQP.Number() || p.ResponderResources != 2 || p.InitiatorDepth != 1 {
 		t.Errorf("the request is %+v", request)
 	}
 	server := request.ID
@@ -83,4 +84,31 @@ func TestSingleSteps(t *testing.T) {
 	wantError(t, err, net.ErrClosed, "")
 	wantError(t, listener.Listen(1), net.ErrClosed, "")
 	wantError(t, client.Migrate(listening), net.ErrClosed, "")
+}
+
+func TestDataSurvivesALostConfirmation(t *testing.T) {
+	testenv.CheckLeaks(t)
+	l, config := listenAcross(t, rdmacm.Config{Prepare: func(c *rdmacm.Conn) error { receive(c.QP(), 1); return nil }})
+	accepted := background(func() (*rdmacm.Conn, error) { return l.Accept(limited(t)) })
+	ch := closing(t, rdmacm.NewChannel())
+	client := must(ch.NewID(rdmacm.TCP))
+	check(client.ResolveAddr(netip.AddrPortFrom(config.Source, 0), l.Addr(), time.Minute))
+	wantEvent(t, ch, rdmacm.EventAddrResolved)
+	check(client.ResolveRoute(time.Minute))
+	wantEvent(t, ch, rdmacm.EventRouteResolved)
+	qp := createQP(client)
+	check(client.Connect(rdmacm.ConnParam{QPN: qp.Number(), Retries: 6}))
+	wantEvent(t, ch, rdmacm.EventConnectResponse)
+	bringUp(client, qp)
+
+	loss := testenv.Impair(t, testenv.Faults{LossPercent: 100})
+	check(client.Establish())
+	testenv.Eventually(t, "the loss", func() bool { return loss.Dropped() > 0 })
+	loss.Clear()
+	post(qp, work.Send{Op: work.OpSend})
+	check(client.Disconnect())
+
+	server := closing(t, must(accepted()))
+	succeed(server.CQ())
+	wantEnd(t, server, rdmacm.ErrDisconnected)
 }

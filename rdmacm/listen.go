@@ -101,7 +101,9 @@ func (l *Listener) Accept(ctx context.Context) (*Conn, error) {
 				return c, nil
 			}
 		}
-		if _, gone := errors.AsType[peerGoneError](err); !gone || ctx.Err() != nil {
+		// If the removed device was the listener's only one, Request says so next.
+		_, gone := errors.AsType[peerGoneError](err)
+		if !gone && !errors.Is(err, uverbs.ErrDeviceRemoved) || ctx.Err() != nil {
 			return nil, errors.Join(err, c.Close())
 		}
 		_ = c.Close() // nobody knew of it

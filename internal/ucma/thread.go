@@ -113,13 +113,20 @@ func (t *thread) run(job func() error) error {
 
 // retrying calls job, and again on a new file if the old one refuses it.
 func (t *thread) retrying(job func() error) error {
-	if err := job(); !errors.Is(err, unix.EACCES) {
+	if err := job(); !errors.Is(err, unix.EACCES) || !t.refused() {
 		return err
 	}
 	if err := t.reopen(); err != nil {
 		return fmt.Errorf("the process's credentials changed: %w", err)
 	}
 	return job()
+}
+
+// refused tells a change of credentials from a command's own EACCES, such as
+// that for a privileged port: the kernel checks them before it reads a command.
+func (t *thread) refused() bool {
+	_, err := unix.Write(t.fd, []byte{0})
+	return errors.Is(err, unix.EACCES)
 }
 
 func (t *thread) open() error {
@@ -165,7 +172,7 @@ func (t *thread) reopen() error {
 		// The kernel won't move an id whose device is gone. It ends with the
 		// old file, and its last event with it.
 		if uid == id.uid && t.migrate(id.handle, oldFD) != nil {
-			id.forget(unix.ENODEV)
+			id.forget(unix.ENXIO)
 			id.handler(Event{CMEvent: abi.CMEvent{Event: abi.CMEventDeviceRemoval}})
 		}
 	}

@@ -2,24 +2,23 @@ package stream_test
 
 import (
 	"context"
+	"fmt"
 	"io"
 	"strconv"
-	"strings"
 	"testing"
 
+	"github.com/goverbs/goverbs/internal/peertools"
 	"github.com/goverbs/goverbs/rdmacm/stream"
 	"github.com/goverbs/goverbs/testenv"
 )
 
-const bulkWrite = 64 << 10
-
 // sink reads one connection to its end, and then closes it.
-var sink = testenv.NewRole("sink", func([]string) error {
+var sink = testenv.NewRole("sink", func(args []string) error {
 	_, b := testenv.Devices()
-	l := must(stream.Listen(context.Background(), b.IPv4.String()+":0", stream.Config{}))
-	println("listening on", l.Addr().String())
+	l := must(stream.Listen(context.Background(), b.IPv4.String()+":0", stream.Config{BufferSize: must(strconv.Atoi(args[0]))}))
+	fmt.Println("listening on", l.Addr().String())
 	c := must(l.Accept())
-	for buffer := make([]byte, bulkWrite); ; {
+	for buffer := make([]byte, 1<<20); ; {
 		if _, err := c.Read(buffer); err == io.EOF {
 			return c.Close()
 		} else if err != nil {
@@ -28,18 +27,27 @@ var sink = testenv.NewRole("sink", func([]string) error {
 	}
 })
 
-// BenchmarkBulk sends 64 KiB at a time to another process across the wire, and
-// then has ib_send_bw send as much. Run it with -benchtime 1000x or more.
+// block is the unit of b.N, whatever the size of a write.
+const block = 64 << 10
+
+// BenchmarkBulk sends to another process across the wire, and then has
+// ib_send_bw send as much in messages of the same size. Run it with
+// -benchtime 640x or more.
 func BenchmarkBulk(b *testing.B) {
-	address := testenv.Start(b, testenv.Command{Role: sink}).WaitFor("listening on ")
-	c := must(stream.Dial(b.Context(), address, across(stream.Config{})))
+	b.Run("default", func(b *testing.B) { bulk(b, block, 0) })
+	b.Run("large", func(b *testing.B) { bulk(b, 1<<20, 4<<20) })
+}
+
+func bulk(b *testing.B, size, buffer int) {
+	address := testenv.Start(b, testenv.Command{Role: sink, Args: []string{strconv.Itoa(buffer)}}).WaitFor("listening on ")
+	c := must(stream.Dial(b.Context(), address, across(stream.Config{BufferSize: buffer})))
 	defer c.Close()
-	data := random(bulkWrite)
-	b.SetBytes(bulkWrite)
+	data := random(size)
+	b.SetBytes(block)
 	b.ReportAllocs()
 	b.ResetTimer()
-	for range b.N {
-		must(c.Write(data))
+	for left := b.N * block; left > 0; left -= size {
+		must(c.Write(data[:min(left, size)]))
 	}
 	if err := c.CloseWrite(); err != nil {
 		b.Fatal(err)
@@ -47,43 +55,8 @@ func BenchmarkBulk(b *testing.B) {
 	must(io.ReadAll(c))
 	b.StopTimer()
 	if b.N >= 100 {
-		peer := sendBandwidth(b)
-		b.ReportMetric(peer/1e6, "ib_send_bw-MB/s")
-		b.ReportMetric(float64(b.N)*bulkWrite/b.Elapsed().Seconds()/peer, "ratio")
-	}
-}
-
-// sendBandwidth returns ib_send_bw's average, in bytes per second.
-func sendBandwidth(b *testing.B) float64 {
-	from, to := testenv.Devices()
-	command := func(d testenv.Device, more ...string) testenv.Command {
-		return testenv.Command{Path: "stdbuf", Args: append([]string{
-			"-oL", "ib_send_bw", "-F", "-N", "-d", d.Name, "-x", strconv.Itoa(d.GIDIndex(b, d.IPv4)), "-s", strconv.Itoa(bulkWrite), "-n", strconv.Itoa(b.N),
-		}, more...)}
-	}
-	server := testenv.Start(b, command(to))
-	server.WaitFor("Waiting for client")
-	testenv.Eventually(b, "ib_send_bw to listen", func() bool {
-		return testenv.Run(b, testenv.Command{Path: "ss", Args: []string{"-Hltn", "sport", "18515"}}).Stdout != ""
-	})
-	report := testenv.Run(b, command(from, "127.0.0.1")).Stdout
-	server.Wait()
-	for line := range strings.Lines(report) {
-		if fields := strings.Fields(line); len(fields) == 5 && fields[0] == strconv.Itoa(bulkWrite) {
-			return must(strconv.ParseFloat(fields[3], 64)) * (1 << 20)
-		}
-	}
-	b.Fatalf("no result in:\n%s", report)
-	return 0
-}
-
-func BenchmarkRoundTrip(b *testing.B) {
-	client, server := pair(b, stream.Config{})
-	go func() { _, _ = io.Copy(server, server) }()
-	message := make([]byte, 64)
-	b.ReportAllocs()
-	for b.Loop() {
-		must(client.Write(message))
-		must(io.ReadFull(client, message))
+		peer := peertools.Bulk{Verb: "send", Size: size, Iters: b.N * block / size}.Theirs(b)
+		b.ReportMetric(peer, "ib_send_bw-MB/s")
+		b.ReportMetric(float64(b.N)*block/1e6/b.Elapsed().Seconds()/peer, "ratio")
 	}
 }

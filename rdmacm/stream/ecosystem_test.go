@@ -14,6 +14,8 @@ import (
 	testpb "google.golang.org/grpc/interop/grpc_testing"
 
 	"github.com/goverbs/goverbs/rdmacm/stream"
+	"github.com/goverbs/goverbs/rpc"
+	"github.com/goverbs/goverbs/rpc/grpcbridge"
 	"github.com/goverbs/goverbs/testenv"
 )
 
@@ -75,6 +77,32 @@ func (echoService) FullDuplexCall(call testpb.TestService_FullDuplexCallServer) 
 		}
 		if err != nil {
 			return err
+		}
+	}
+}
+
+func (echoService) UnaryCall(_ context.Context, in *testpb.SimpleRequest) (*testpb.SimpleResponse, error) {
+	return &testpb.SimpleResponse{Payload: in.GetPayload()}, nil
+}
+
+// The other way to run that service over RDMA. The bridge's own tests need no guest.
+func TestUnaryGRPCOverTheBridge(t *testing.T) {
+	testenv.CheckLeaks(t)
+	a, b := testenv.Devices()
+	server := must(rpc.NewServer(rpc.Config{}))
+	defer server.Close()
+	testpb.RegisterTestServiceServer(grpcbridge.NewRegistrar(server, grpcbridge.ServerConfig{}), echoService{})
+	url := must(server.Listen(t.Context(), "rdma://"+b.IPv4.String()+":0")).URL()
+
+	client := must(rpc.Dial(t.Context(), url, rpc.Config{Client: rpc.ClientConfig{Source: a.IPv4.String()}}))
+	defer client.Close()
+	conn := must(grpcbridge.NewClientConn(client, grpcbridge.ClientConfig{}))
+	defer conn.Close()
+	for _, size := range []int{1, 300_000} {
+		in := &testpb.SimpleRequest{Payload: &testpb.Payload{Body: random(size)}}
+		out, err := testpb.NewTestServiceClient(conn).UnaryCall(t.Context(), in)
+		if err != nil || !bytes.Equal(out.GetPayload().GetBody(), in.GetPayload().GetBody()) {
+			t.Errorf("a message of %d bytes came back changed: %v", size, err)
 		}
 	}
 }

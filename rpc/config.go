@@ -140,7 +140,7 @@ type RDMAConfig struct {
 	ACKTimeout Duration `json:"ack_timeout_us"`
 	// Spin is how long a wait polls before it sleeps. Negative means never.
 	// Zero leaves it to the device: 50 µs for a card, and 2 ms for Soft-RoCE.
-	Spin Duration `json:"spin_us"`
+	Spin Duration `json:"spin_us,omitempty"`
 }
 
 // A Duration is a [time.Duration] whose JSON form is whole microseconds.

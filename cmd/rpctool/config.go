@@ -50,6 +50,12 @@ func printSettings(cfg rpc.Config) error {
 	if err != nil {
 		return err
 	}
+	// These have no default value, and are left out of the JSON unless set.
+	for _, key := range []string{"rdma_gid_index", "spin_us"} {
+		if defaults["rdma"][key] = []byte("automatic"); settings["rdma"][key] == nil {
+			settings["rdma"][key] = defaults["rdma"][key]
+		}
+	}
 	table := cli.NewTable("SETTING", ">VALUE", ">DEFAULT")
 	for _, section := range []string{"client", "server", "rdma"} {
 		for _, key := range slices.Sorted(maps.Keys(settings[section])) {

@@ -2,6 +2,7 @@ package ioctl
 
 import (
 	"fmt"
+	"reflect"
 	"strings"
 	"sync/atomic"
 )
@@ -18,8 +19,8 @@ func SetTrace(trace func(line string)) {
 	tracer.Store(&trace)
 }
 
-// Trace reports a command, if tracing is on. Each of values is printed with
-// its field names.
+// Trace reports a command, if tracing is on. Structs among values are printed
+// by field name, without the fields that are zero.
 func Trace(name string, err error, values ...any) {
 	trace := tracer.Load()
 	if trace == nil {
@@ -28,7 +29,9 @@ func Trace(name string, err error, values ...any) {
 	var line strings.Builder
 	line.WriteString(name)
 	for _, value := range values {
-		fmt.Fprintf(&line, " %+v", value)
+		if text := describe("", reflect.ValueOf(value)); text != "{}" {
+			line.WriteString(" " + text)
+		}
 	}
 	if err != nil {
 		fmt.Fprintf(&line, " = %v", err)

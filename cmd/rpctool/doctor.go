@@ -27,6 +27,7 @@ Run it as the user, and in the container, that your program runs in. The peer
 gets a few hundred calls of the method echo, which it need not have.`,
 		Example: `  rpctool doctor
   rpctool doctor rdma://192.0.2.2:7471 --json
+  rpctool doctor --config app.json   # do the device and the memlock limit suit it?
   rpctool doctor --ring-block 256M --ring-blocks 16`,
 		Args:    cobra.MaximumNArgs(1),
 		GroupID: groupHost,
@@ -40,8 +41,11 @@ gets a few hundred calls of the method echo, which it need not have.`,
 	cmd.Flags().Var(&block, "ring-block", "the block size of the PSRDADA ring that should fit")
 	cmd.Flags().IntVar(&cfg.RingBlocks, "ring-blocks", 4, "its number of blocks")
 	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
-		if cfg.Timeout <= 0 || cfg.RingBlocks <= 0 {
-			return cli.Usagef("--timeout and --ring-blocks must be positive")
+		if cfg.Timeout <= 0 || cfg.RingBlocks <= 0 || block <= 0 {
+			return cli.Usagef("--timeout, --ring-block and --ring-blocks must be positive")
+		}
+		if most := cli.Size(1 << 50); segment > most || block > most/cli.Size(cfg.RingBlocks) {
+			return cli.Usagef("neither --shm-size nor the ring may exceed 1 PiB")
 		}
 		cfg.SharedMemory, cfg.RingBlock = int64(segment), int64(block)
 		if len(args) > 0 {
@@ -54,10 +58,9 @@ gets a few hundred calls of the method echo, which it need not have.`,
 		if cfg.RPC, err = config(); err != nil {
 			return err
 		}
-		if cfg.Peer != "" && cli.IsTerminal(os.Stderr) {
-			fmt.Fprintln(os.Stderr, "probing", cli.Safe(cfg.Peer), "...")
-		}
+		progress := cli.TimeProgress(os.Stderr, "checking", 0)
 		report := doctor.Run(cmd.Context(), cfg)
+		progress.Done()
 		if err := cmd.Context().Err(); err != nil {
 			return fmt.Errorf("interrupted: %w", err)
 		}
@@ -91,8 +94,11 @@ func renderReport(out io.Writer, report doctor.Report) string {
 			}
 		}
 	}
-	if report.OK {
-		return text.String() + "\nNothing stands in the way.\n"
+	verdict := "Nothing stands in the way."
+	if !report.OK {
+		verdict = "It can't work until what is marked FAIL is mended."
+	} else if slices.ContainsFunc(report.Findings, func(f doctor.Finding) bool { return f.Level == doctor.Warning }) {
+		verdict = "It works, but mind what is marked WARN."
 	}
-	return text.String() + "\nIt can't work until what is marked FAIL is mended.\n"
+	return text.String() + "\n" + verdict + "\n"
 }

@@ -24,3 +24,31 @@ func TestDoctorPrintsAndExits(t *testing.T) {
 	}
 	wantFailure(t, 2, "must be a URL", "doctor", "192.0.2.2")
 }
+
+func TestDoctorHoldsTheConfigAgainstMemlock(t *testing.T) {
+	for _, c := range []struct {
+		blocks, size int
+		level        doctor.Level
+		seen         string
+	}{
+		{64, 8192, doctor.OK, "8 MiB holds the RPC pools of 1 MiB"},
+		{4096, 8192, doctor.Warning, "8 MiB, and the RPC pools may grow to 32.5 MiB"},
+		{64, 1 << 20, doctor.Failure, "4 MiB, and one RPC connection needs 7 MiB"},
+	} {
+		pools := fmt.Sprintf(`{"metadata_memory_pool_capacity": %d, "metadata_memory_pool_element_size_byte": %d, "data_memory_pool_capacity": 64}`, c.blocks, c.size)
+		command := tool(t, "doctor", "--json", "--config", "/dev/stdin")
+		command.Path, command.Args = "sh", append([]string{"-c", `echo "$CONFIG" | "$0" "$@"`, command.Path}, command.Args...)
+		command.Env = []string{fmt.Sprintf(`CONFIG={"msg": {"client": %s, "server": %[1]s}}`, pools)}
+		command.NonRoot, command.Memlock = true, 8<<20
+		status := 0
+		if c.level == doctor.Failure {
+			command.Memlock, status = 4<<20, 1
+		}
+		r := testenv.Start(t, command).Wait()
+		if r.Status != status || !slices.ContainsFunc(decode[doctor.Report](t, r.Stdout).Findings, func(f doctor.Finding) bool {
+			return strings.HasPrefix(f.ID, "memlock") && f.Level == c.level && strings.Contains(f.Seen, c.seen)
+		}) {
+			t.Errorf("want status %d and the %s %q", status, c.level, c.seen)
+		}
+	}
+}

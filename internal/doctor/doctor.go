@@ -21,8 +21,6 @@ type Config struct {
 	SharedMemory int64 // bytes wanted in /dev/shm
 	RingBlock    int64 // bytes in a block of a PSRDADA ring
 	RingBlocks   int
-
-	ModuleIndex string // the running kernel's modules.dep, if not in its usual place
 }
 
 // A Level tells how bad a finding is.
@@ -60,6 +58,7 @@ type exam struct {
 func Run(ctx context.Context, cfg Config) Report {
 	e := &exam{Config: cfg}
 	if e.checkKernel() && e.checkDevices() {
+		e.checkNamedGID()
 		e.checkCM()
 	}
 	e.checkMemlock()

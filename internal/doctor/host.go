@@ -42,7 +42,7 @@ func (e *exam) checkKernel() bool {
 		})
 		return false
 	}
-	index := cmp.Or(e.ModuleIndex, "/lib/modules/"+release+"/modules.dep")
+	index := "/lib/modules/" + release + "/modules.dep"
 	modules, err := os.ReadFile(index)
 	if bytes.Contains(modules, []byte("/ib_core.ko")) {
 		e.add(Finding{
@@ -197,6 +197,21 @@ func examinePort(d inventory.Device, p inventory.Port) Finding {
 	return Finding{
 		ID: "port", Level: OK,
 		Seen: fmt.Sprintf("%s (%s) is active, with MTU %d, at %s", name, d.Driver, p.MTU, strings.Join(slices.Compact(addresses), ", ")),
+	}
+}
+
+// checkNamedGID looks for the port and GID that the settings name, if they do.
+func (e *exam) checkNamedGID() {
+	named := e.RPC.RDMA
+	if e.failed() || named.Port == 0 && named.GIDIndex == nil {
+		return
+	}
+	if _, err := uverbs.Choose(uverbs.Selector{Device: named.Device, Port: named.Port, GIDIndex: named.GIDIndex}); err != nil {
+		e.add(Finding{
+			ID: "no-gid", Level: Failure, Seen: "the settings name a port or GID that can't be used: " + err.Error(),
+			Why: "GID indexes differ between hosts, and move when addresses change.",
+			Fix: "rpctool devices   # lists them; or leave out rdma_device_port and rdma_gid_index, and the address chooses",
+		})
 	}
 }
 

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -89,10 +90,18 @@ func TestHealthyHost(t *testing.T) {
 	want(t, r, OK, "port", a.IPv4.String(), "")
 }
 
-// bareRole sees a kernel first with its modules installed, then without.
+// bareRole runs in a root folder whose /lib/modules lists first this kernel's
+// modules, and then none of RDMA.
 var bareRole = testenv.NewRole("bare", func([]string) error {
-	installed := Config{ModuleIndex: filepath.Join(guest.StateDir, "modules.dep")}
-	return errors.Join(printReport(installed), printReport(Config{ModuleIndex: os.DevNull}))
+	release, err1 := os.ReadFile("/proc/sys/kernel/osrelease")
+	modules, err2 := os.ReadFile(filepath.Join(guest.StateDir, "modules.dep"))
+	dir := "/lib/modules/" + strings.TrimSpace(string(release))
+	others := regexp.MustCompile(`(?m)^.*/infiniband/.*\n`).ReplaceAll(modules, nil)
+	return errors.Join(err1, err2,
+		os.Mkdir(guest.TempDir+"/proc", 0o755), unix.Mount("proc", guest.TempDir+"/proc", "proc", 0, ""),
+		unix.Chroot(guest.TempDir), os.MkdirAll(dir, 0o755),
+		os.WriteFile(dir+"/modules.dep", modules, 0o644), printReport(usual),
+		os.WriteFile(dir+"/modules.dep", others, 0o644), printReport(usual))
 })
 
 func TestKernelWithoutRDMA(t *testing.T) {
@@ -202,6 +211,17 @@ func TestNoUsableGID(t *testing.T) {
 	only := usual
 	only.RPC.RDMA.Device = a.Name
 	want(t, Run(t.Context(), only), Failure, "no-gid", a.Name, "dev "+a.Netdev)
+}
+
+func TestSettingsNameAnAbsentGID(t *testing.T) {
+	a, _ := testenv.Devices()
+	named := usual
+	named.RPC.RDMA = rpc.RDMAConfig{Device: a.Name, Port: 1, GIDIndex: new(a.GIDIndex(t, a.IPv4))}
+	want(t, Run(t.Context(), named), OK, "port", a.Name, "")
+	for _, wrong := range []rpc.RDMAConfig{{GIDIndex: new(200)}, {Device: a.Name, Port: 9}} {
+		named.RPC.RDMA = wrong
+		want(t, Run(t.Context(), named), Failure, "no-gid", "the settings name", "rpctool devices")
+	}
 }
 
 func TestMemlockAgreesWithRPC(t *testing.T) {

@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -132,6 +133,7 @@ func (e *exam) dial(ctx context.Context) (*rpc.Client, error) {
 	defer cancel()
 	cfg := e.RPC
 	cfg.Client.Connections, cfg.RDMA.ConnectRetries = 1, new(0)
+	cfg.Client.MaxMessageSize = 0 // A small one would refuse the probes unsent.
 	cfg.RDMA.CMEventTimeout = rpc.Duration(e.Timeout)
 	return rpc.Dial(ctx, e.Peer, cfg)
 }
@@ -219,7 +221,8 @@ func (e *exam) checkPath(ctx context.Context, client *rpc.Client, host string) {
 	after, _ := monitor.Take(nil)
 	retransmissions := lossSigns(before, after, conn.Device)
 
-	const lossFix = "ethtool -S NETDEV | grep -iE 'drop|discard|err'   # on both hosts and the switch; RoCE wants PFC or ECN"
+	netdev := e.netdevOf(conn)
+	lossFix := "ethtool -S " + netdev + " | grep -iE 'drop|discard|err'   # on both hosts and the switch; RoCE wants PFC or ECN"
 	switch {
 	case err != nil && latency.Count() == 0 && e.isBlackHole(ctx):
 		// 88 bytes hold RoCE's headers, 28 those of a ping over IPv4.
@@ -227,8 +230,8 @@ func (e *exam) checkPath(ctx context.Context, client *rpc.Client, host string) {
 			ID: "mtu-black-hole", Level: Failure,
 			Seen: fmt.Sprintf("calls of %d bytes pass, and those of %d vanish, at an RDMA MTU of %d", smallProbe, largeProbe, conn.MTU),
 			Why:  "Something on the path has a smaller MTU than both ends, and RDMA doesn't discover that.",
-			Fix: fmt.Sprintf("sudo ip link set NETDEV mtu 1500   # or raise the switches' until this passes: ping -M do -s %d %s",
-				conn.MTU+88-28, host),
+			Fix: fmt.Sprintf("sudo ip link set %s mtu 1500   # or raise the switches' until this passes: ping -M do -s %d %s",
+				netdev, conn.MTU+88-28, host),
 		})
 	case err != nil:
 		e.add(Finding{
@@ -240,12 +243,19 @@ func (e *exam) checkPath(ctx context.Context, client *rpc.Client, host string) {
 		e.add(Finding{
 			ID: "loss", Level: Warning, Fix: lossFix,
 			Seen: fmt.Sprintf("during %d calls, the counters of %s rose: %s", latency.Count(), conn.Device, strings.Join(retransmissions, ", ")),
-			Why:  "Packets were lost and sent again, which costs much speed. The counters include other programs' traffic.",
+			Why:  "Packets were sent again, which costs much speed: they were lost, or a host was too busy to answer.",
 		})
 	default:
 		e.pass("path", "%d calls of %d bytes passed at MTU %d with no retransmission; the median took %s",
 			latency.Count(), largeProbe, conn.MTU, cli.Latency(latency.Quantile(0.5)))
 	}
+}
+
+// netdevOf returns the interface that a connection uses, or a word to stand for it.
+func (e *exam) netdevOf(conn rpc.ConnectionInfo) string {
+	local, _ := netip.ParseAddrPort(conn.Local)
+	netdev, _ := e.findGID(func(g inventory.GID) bool { return g.GID == uverbs.GIDOf(local.Addr()) })
+	return cmp.Or(netdev, "NETDEV")
 }
 
 // lossSigns describes the retransmission counters of a device that have risen.

@@ -11,6 +11,7 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"github.com/goverbs/goverbs/internal/rpcload"
+	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/rpc"
 	"github.com/goverbs/goverbs/testenv"
 )
@@ -98,16 +99,47 @@ func TestTCPWorksButRDMADoesNot(t *testing.T) {
 }
 
 func TestMTUBlackHole(t *testing.T) {
-	_, b := testenv.Devices()
+	a, b := testenv.Devices()
 	b.SetWireMTU(t, 1500)
-	want(t, await(t, across(serve(t, rpcload.Register)), "mtu-black-hole"), Failure, "mtu-black-hole", "RDMA MTU of 4096", "mtu 1500")
+	want(t, await(t, across(serve(t, rpcload.Register)), "mtu-black-hole"), Failure, "mtu-black-hole", "RDMA MTU of 4096", "set "+a.Netdev+" mtu 1500")
 }
 
 func TestLoss(t *testing.T) {
 	cfg := across(serve(t, rpcload.Register))
 	loss := testenv.Impair(t, testenv.Faults{LossPercent: 5})
-	want(t, await(t, cfg, "loss"), Warning, "loss", "the counters of rxe0 rose", "ethtool")
+	a, _ := testenv.Devices()
+	want(t, await(t, cfg, "loss"), Warning, "loss", "the counters of "+a.Name+" rose", "ethtool -S "+a.Netdev)
 	if loss.Dropped() == 0 {
 		t.Error("nothing was dropped")
 	}
+}
+
+func TestPeerIsNoRPCServer(t *testing.T) {
+	_, b := testenv.Devices()
+	listener, err := rdmacm.Listen(t.Context(), b.IPv4.String()+":0", rdmacm.Config{})
+	check(t, err)
+	defer listener.Close()
+	go func() {
+		if conn, err := listener.Accept(t.Context()); err == nil {
+			<-t.Context().Done()
+			conn.Close()
+		}
+	}()
+	url := "rdma://" + listener.Addr().String()
+	want(t, Run(t.Context(), across(url)), Failure, "peer-error", url, "rpctool serve -v")
+}
+
+func TestPeerStopsAnswering(t *testing.T) {
+	url := serve(t, func(s *rpc.Server) {
+		s.Handle("echo", func(context.Context, *rpc.Request) ([]byte, error) {
+			<-t.Context().Done()
+			return nil, nil
+		})
+	})
+	want(t, await(t, across(url), "calls-fail"), Failure, "calls-fail", "after 0 calls", "ethtool")
+}
+
+// The resolver refuses this name without asking a server.
+func TestBadName(t *testing.T) {
+	want(t, Run(t.Context(), across("rdma://no..such:7471")), Failure, "peer-name", "no..such", "getent")
 }

@@ -25,14 +25,14 @@ import (
 // Build compiles a Go main package on the host, since compiling in a guest is
 // slow, and returns the path of the static binary. The package is an import path
 // or a path relative to the test's folder; flags go to go build. Each is built
-// once in a run.
+// once in a run, without debugging information unless flags have -ldflags.
 func Build(t testing.TB, pkg string, flags ...string) string {
 	t.Helper()
 	name := filepath.Base(pkg)
 	if name == "." || name == ".." {
 		name = "program"
 	}
-	return build(t, name, slices.Concat([]string{"env", "CGO_ENABLED=0", "go", "build", "-o", outputArg}, flags, []string{pkg}))
+	return build(t, name, slices.Concat([]string{"env", "CGO_ENABLED=0", "go", "build", "-ldflags=-w", "-o", outputArg}, flags, []string{pkg}))
 }
 
 // BuildC is Build for a C file; flags, such as -libverbs, go to cc.
@@ -60,9 +60,13 @@ type Guest struct {
 // RunGuests boots one or two further guests, waits for their roles to end, and
 // returns their results. Two guests are joined by a cable: in each role, Devices
 // returns the guest's own device and then the other's. They start at different
-// times, so a client must try again until its server is up.
+// times, so a client must try again until its server is up. It skips the test
+// if the user asked for the host's devices.
 func RunGuests(t testing.TB, guests ...Guest) []Result {
 	t.Helper()
+	if Devices(); !env.Guest {
+		t.Skip("testenv: this test boots guests, and the user asked for the host's devices")
+	}
 	if len(guests) < 1 || len(guests) > 2 {
 		t.Fatal("testenv: RunGuests takes one or two guests")
 	}

@@ -17,8 +17,6 @@ import (
 	"testing"
 	"time"
 
-	"golang.org/x/term"
-
 	"github.com/goverbs/goverbs/internal/guest"
 )
 
@@ -36,7 +34,7 @@ func Main(m *testing.M) {
 	// neither which kernel ran nor what the guest read.
 	_ = flag.Set("test.testlogfile", "")
 	limit, _ := time.ParseDuration(flagValue("test.timeout"))
-	if limit > 0 && flagValue("test.bench") == "" {
+	if limit > 0 && flagValue("test.bench") == "" && flagValue("test.fuzz") == "" {
 		// The tests' own timeout, with its stack traces, comes first, and
 		// go test's kill, a minute after it, last.
 		limit += 50 * time.Second
@@ -52,11 +50,10 @@ func Main(m *testing.M) {
 // in GOVERBS_DEVICE_A and GOVERBS_DEVICE_B, and their addresses in GOVERBS_ADDR_A
 // and GOVERBS_ADDR_B.
 func Exec(args []string, writable ...string) {
-	cfg := guest.Config{Writable: writable}
-	if term.IsTerminal(int(os.Stdin.Fd())) {
-		cfg.Stdin = os.Stdin
+	if len(args) == 0 {
+		exit(0, errors.New("there is no program to run"))
 	}
-	exit(enter(cfg, 0, func() int {
+	exit(enter(guest.Config{Writable: slices.Clone(writable), Stdin: os.Stdin}, 0, func() int {
 		cmd := exec.CommandContext(context.Background(), args[0], args[1:]...)
 		cmd.Stdin, cmd.Stdout, cmd.Stderr = os.Stdin, os.Stdout, os.Stderr
 		a, b := Devices()
@@ -165,7 +162,8 @@ func runSelf(ctx context.Context, cfg guest.Config, limit time.Duration, args []
 	return guest.Run(ctx, cfg)
 }
 
-// outputDirs lists the folders to which the test flags send profiles and coverage.
+// outputDirs lists the folders to which the test flags send profiles, coverage
+// and the fuzzer's findings.
 func outputDirs() []string {
 	var dirs []string
 	flag.Visit(func(f *flag.Flag) {
@@ -174,6 +172,9 @@ func outputDirs() []string {
 		case path == "" || !strings.HasPrefix(f.Name, "test."):
 		case f.Name == "test.gocoverdir":
 			dirs = append(dirs, path)
+		case f.Name == "test.fuzzcachedir":
+			_ = os.MkdirAll(path, 0o777) // If this fails, sharing the folder says why.
+			dirs = append(dirs, path, ".")
 		case f.Name == "test.artifacts":
 			dirs = append(dirs, filepath.Clean(flagValue("test.outputdir")))
 		case f.Name == "test.trace" || strings.HasSuffix(f.Name, "profile"):

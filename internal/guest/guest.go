@@ -43,7 +43,7 @@ type Config struct {
 	Dir       string
 	Writable  []string // folders of the host that the guest may change
 
-	Stdin          io.Reader // never reaches its end in the guest
+	Stdin          io.Reader
 	Stdout, Stderr io.Writer
 	Console        io.Writer           // gets the kernel's messages, if set
 	Control        func(io.ReadWriter) // serves ControlPort until reading fails
@@ -77,7 +77,7 @@ func (cfg *Config) run(m *machine) (int, error) {
 		return 0, errStopped
 	}
 	if cfg.Stdin != nil {
-		go io.Copy(m.ports[stdinPort], cfg.Stdin) //nolint:errcheck // Input that the program left unread is no failure.
+		go feed(m.ports[stdinPort], cfg.Stdin)
 	}
 	if cfg.Control != nil {
 		go cfg.Control(m.ports[controlPort])

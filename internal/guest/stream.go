@@ -44,6 +44,15 @@ func copyUntilTrailer(w io.Writer, r io.Reader, trailer []byte) (int, error) {
 	}
 }
 
+// feed copies r to a port, and then ends the port's input. Closing the port
+// would make QEMU drop what the guest has not yet taken.
+func feed(port *os.File, r io.Reader) {
+	_, _ = io.Copy(port, r) // Input that the program leaves unread is no failure.
+	if socket, err := port.SyscallConn(); err == nil {
+		_ = socket.Control(func(fd uintptr) { _ = unix.Shutdown(int(fd), unix.SHUT_WR) })
+	}
+}
+
 var errStopped = errors.New("the guest stopped before its program ended")
 
 // overlap returns the length of the longest end of data that starts trailer.

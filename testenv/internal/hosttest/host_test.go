@@ -67,6 +67,13 @@ func TestCommand(t *testing.T) {
 		}
 	})
 
+	t.Run("input", func(t *testing.T) {
+		got := run(t, "sh", "-c", `seq 100000 | "$0" cksum; seq 100000 | cksum`, testenv)
+		if sums := strings.Split(got.stdout, "\n"); len(sums) != 3 || sums[0] != sums[1] {
+			t.Errorf("got %+v", got)
+		}
+	})
+
 	t.Run("panic", func(t *testing.T) {
 		got := run(t, testenv, "sh", "-c", "echo c >/proc/sysrq-trigger")
 		if got.status != 1 || !strings.Contains(got.stderr, "stopped before its program ended") || !strings.Contains(got.stderr, "Kernel panic") {

@@ -53,7 +53,9 @@ counts the bytes of requests. The exit status is 1 if a call failed or was corru
 		if err := checkLoad(load, cfg.WithDefaults().Client.MaxMessageSize); err != nil {
 			return err
 		}
+		progress := cli.TimeProgress(os.Stderr, "calling", load.Duration)
 		result, err := rpcload.Run(cmd.Context(), args[0], cfg, load)
+		progress.Done()
 		if err != nil {
 			return urlUsage(err)
 		}
@@ -107,5 +109,5 @@ func printBench(r *rpcload.Result, load rpcload.Load, asJSON bool) error {
 	table.Row("calls", calls)
 	table.Row("throughput", fmt.Sprintf("%.0f calls/s, %s", rate, cli.Rate(rate*float64(load.Size))))
 	table.Row("latency", fmt.Sprintf("mean %s, p50 %s, p99 %s, p99.9 %s", cli.Latency(mean), cli.Latency(p50), cli.Latency(p99), cli.Latency(p999)))
-	return table.Print(os.Stdout)
+	return printWithHistogram(table, &r.Latency)
 }

@@ -94,13 +94,3 @@ func describeDevice(out io.Writer, d inventory.Device) string {
 	}
 	return text
 }
-
-// completeDevices offers the names of this host's devices.
-func completeDevices(*cobra.Command, []string, string) ([]string, cobra.ShellCompDirective) {
-	devices, _ := uverbs.Devices()
-	var names []string
-	for _, d := range devices {
-		names = append(names, d.Name)
-	}
-	return names, cobra.ShellCompDirectiveNoFileComp
-}

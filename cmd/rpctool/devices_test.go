@@ -42,6 +42,17 @@ func TestDevicesAsTextWithTrace(t *testing.T) {
 	}
 }
 
+func TestTraceDecodes(t *testing.T) {
+	a, b := testenv.Devices()
+	_, url := startServer(t, "serve", fmt.Sprintf("rdma://%s:0", b.IPv4))
+	trace := runTool(t, "call", url, "echo", "--source", a.IPv4.String(), "--trace").Stderr
+	for _, want := range []string{"DstAddr:" + strings.TrimPrefix(url, "rdma://"), "Event:ROUTE_RESOLVED", "DGID:" + b.IPv4.String(), "QPState:RTS", "AttrMask:0x"} {
+		if !strings.Contains(trace, want) {
+			t.Errorf("the trace lacks %q", want)
+		}
+	}
+}
+
 func TestRxeAddAndDel(t *testing.T) {
 	c := testenv.AddDevice(t)
 	wantFailure(t, 1, "has an rxe device already", "rxe", "add", "other", c.Netdev)
@@ -75,7 +86,8 @@ func TestTopSeesTrafficErrorsAndOwners(t *testing.T) {
 				return o.PID == server.Pid() && o.Device == b.Name && o.QPs == 1 && o.CQs > 0 && o.MRBytes > 0
 			})
 	})
-	if text := runTool(t, "top", "--interval", "1ms").Stdout; !strings.Contains(text, "duplicate_request") || !strings.Contains(text, "[kernel]") {
-		t.Error("the text lacks the error counter or the kernel's objects")
+	if text := runTool(t, "top", "--interval", "1ms").Stdout; !strings.Contains(text, "duplicate_request") || !strings.Contains(text, "[kernel]") ||
+		strings.Contains(text, "ack_deferred") {
+		t.Error("the text lacks the error counter or the kernel's objects, or takes a delayed ACK for an error")
 	}
 }

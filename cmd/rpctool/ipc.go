@@ -40,7 +40,7 @@ NAME may also be given as shm://NAME. A pid is that of its process's own pid nam
 		}
 		return printSegment(cmd.OutOrStdout(), st)
 	}
-	ipc := &cobra.Command{Use: "ipc", Short: "Look at Bind shared-memory segments", GroupID: groupRPC}
+	ipc := &cobra.Command{Use: "ipc", Short: "Look at Bind shared-memory segments", GroupID: groupData}
 	ipc.AddCommand(status)
 	root.AddCommand(ipc)
 }

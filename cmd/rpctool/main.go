@@ -54,6 +54,7 @@ func execute() int {
 	ctx, stop := cli.SignalContext()
 	defer stop()
 	root.InitDefaultCompletionCmd()
+	root.InitDefaultHelpCmd()
 	ran := false
 	prepare(root, &ran)
 	cmd, err := root.ExecuteContextC(ctx)
@@ -65,7 +66,10 @@ func execute() int {
 		fmt.Fprintln(os.Stderr, cli.Bad.Paint(os.Stderr, cmd.CommandPath()+":"), cli.SafeLines(err.Error()))
 	}
 	if status == cli.ExitUsage {
-		fmt.Fprintf(os.Stderr, "Run '%s --help' for usage.\n", cmd.CommandPath())
+		if !cmd.HasSubCommands() {
+			fmt.Fprintln(os.Stderr, "Usage:", cmd.UseLine())
+		}
+		fmt.Fprintf(os.Stderr, "Run '%s --help' for more.\n", cmd.CommandPath())
 	}
 	return status
 }
@@ -76,9 +80,10 @@ func prepare(cmd *cobra.Command, ran *bool) {
 	if !cmd.Runnable() {
 		cmd.Args, cmd.RunE = cobra.ArbitraryArgs, needSubcommand
 	}
-	if cmd.Flags().Lookup("device") != nil {
-		_ = cmd.RegisterFlagCompletionFunc("device", completeDevices) // It fails if the command has its own.
+	if cmd.Name() == "help" {
+		cmd.Args = knownTopic
 	}
+	addCompletion(cmd)
 	if run := cmd.RunE; run != nil {
 		cmd.RunE = func(cmd *cobra.Command, args []string) error {
 			*ran = true
@@ -102,6 +107,15 @@ func needSubcommand(cmd *cobra.Command, args []string) error {
 		return cli.Usagef("unknown command %q; did you mean %s?", args[0], strings.Join(similar, " or "))
 	}
 	return cli.Usagef("unknown command %q", args[0])
+}
+
+// knownTopic keeps help from answering an unknown command with its first page.
+func knownTopic(help *cobra.Command, args []string) error {
+	cmd, rest, err := help.Root().Find(args)
+	if err == nil && len(rest) > 0 && cmd.HasSubCommands() {
+		err = needSubcommand(cmd, rest)
+	}
+	return err
 }
 
 // jsonFlag gives cmd the flag --json.

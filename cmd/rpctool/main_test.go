@@ -55,7 +55,8 @@ func decode[T any](t testing.TB, output string) T {
 func TestWrongUsageExitsWith2(t *testing.T) {
 	wantFailure(t, 2, "a command is missing")
 	wantFailure(t, 2, "did you mean version?", "versoin")
-	wantFailure(t, 2, "Run 'rpctool version --help'", "version", "surplus")
+	wantFailure(t, 2, "Usage: rpctool call URL METHOD", "call", "tcp://localhost:1")
+	wantFailure(t, 2, "did you mean doctor?", "help", "docter")
 	wantFailure(t, 2, `unknown flag: --\x1b`, "version", "--\x1b")
 }
 
@@ -70,8 +71,15 @@ func TestCompletion(t *testing.T) {
 	if script := runTool(t, "completion", "bash").Stdout; !strings.Contains(script, "__start_rpctool") {
 		t.Errorf("the script is:\n%s", script)
 	}
-	if offers := runTool(t, "__complete", "vers").Stdout; !strings.HasPrefix(offers, "version\t") {
-		t.Errorf("the offers are:\n%s", offers)
+	a, _ := testenv.Devices()
+	// The number after the colon tells the shell whether to offer files: 0 does.
+	for words, want := range map[string]string{
+		"vers": "version\t", "call URL ": "echo\n", "selftest -d ": a.Name + "\n", "rxe add x ": a.Netdev + "\n",
+		"ring send --mode ": "udp\n:4", "ring fromdisk a ": ":0", "serve --config ": ":0", "bench --size ": ":4",
+	} {
+		if offers := runTool(t, strings.Split("__complete "+words, " ")...).Stdout; !strings.Contains(offers, want) {
+			t.Errorf("the offers after %q are:\n%s", words, offers)
+		}
 	}
 }
 

@@ -52,11 +52,17 @@ The data of the last operation is checked.`,
 		return meetPeer(cmd.Context(), args[1:], *port, *selector, func(conn *net.TCPConn) (err error) {
 			var summary perf.Summary
 			var latencies cli.Histogram
+			var lasts time.Duration
+			if len(args) > 1 && plan.Iters == 0 {
+				lasts = plan.Duration
+			}
+			progress := cli.TimeProgress(os.Stderr, "measuring", lasts)
 			if len(args) > 1 {
 				summary, err = perf.Measure(cmd.Context(), conn, *selector, plan, &latencies)
 			} else {
 				summary, err = perf.Serve(cmd.Context(), conn, *selector, plan.Verb)
 			}
+			progress.Done()
 			switch {
 			case err != nil:
 				return err
@@ -79,6 +85,10 @@ func printPerf(s perf.Summary, latencies *cli.Histogram) error {
 		table.Row("latency", fmt.Sprintf("mean %s, p50 %s, p99 %s, p99.9 %s, max %s",
 			micros(s.MeanUs), micros(s.P50Us), micros(s.P99Us), micros(s.P999Us), micros(s.MaxUs)))
 	}
+	return printWithHistogram(table, latencies)
+}
+
+func printWithHistogram(table *cli.Table, latencies *cli.Histogram) error {
 	if err := table.Print(os.Stdout); err != nil || latencies.Count() == 0 {
 		return err
 	}

@@ -65,7 +65,9 @@ those of a round trip. Both ends need the same type, size, count and MTU.`,
 			return cli.Usagef("--iters, --rx-depth and --timeout must be positive")
 		}
 		return meetPeer(cmd.Context(), args, *port, *selector, func(conn *net.TCPConn) error {
+			progress := cli.TimeProgress(os.Stderr, "measuring", 0)
 			result, err := pingpong.Run(cmd.Context(), conn, len(args) > 0, config)
+			progress.Done()
 			if err != nil {
 				return err
 			}

@@ -30,7 +30,7 @@ func init() {
 		Short:             "Remove a Soft-RoCE device, once no process uses it",
 		Example:           "  rpctool rxe del rxe0",
 		Args:              cobra.ExactArgs(1),
-		ValidArgsFunction: completeDevices,
+		ValidArgsFunction: offerDevices,
 		RunE:              func(cmd *cobra.Command, args []string) error { return deleteRxe(cmd.Context(), args[0]) },
 	})
 	root.AddCommand(cmd)

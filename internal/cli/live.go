@@ -5,6 +5,7 @@ import (
 	"io"
 	"os"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/schollz/progressbar/v3"
@@ -14,16 +15,41 @@ import (
 // Progress shows how far long work has come, if its writer is a terminal. As an
 // io.Writer it counts bytes. It is safe for concurrent use, but takes a lock:
 // keep it out of loops that are being timed.
-type Progress struct{ bar *progressbar.ProgressBar }
+type Progress struct {
+	bar  *progressbar.ProgressBar
+	stop func() // ends what moves the bar, if anything does
+}
 
 // ByteProgress starts a bar for total bytes, or a spinner if total is not positive.
 func ByteProgress(stderr io.Writer, what string, total int64) *Progress {
 	return newProgress(stderr, what, total, progressbar.OptionShowBytes(true), progressbar.OptionUseIECUnits(true), progressbar.OptionShowCount())
 }
 
-// StepProgress starts a bar for total steps, or a spinner if total is not positive.
-func StepProgress(stderr io.Writer, what string, total int64) *Progress {
-	return newProgress(stderr, what, total)
+// TimeProgress starts a bar that fills by itself over d, or a spinner if d is
+// not positive. It leaves the work that is being timed alone.
+func TimeProgress(stderr io.Writer, what string, d time.Duration) *Progress {
+	p := newProgress(stderr, what, int64(d), progressbar.OptionSetPredictTime(false))
+	if p.bar == nil {
+		return p
+	}
+	ctx, cancel := context.WithCancel(context.Background())
+	var moving sync.WaitGroup
+	p.stop = func() { cancel(); moving.Wait() }
+	moving.Go(func() {
+		for start := time.Now(); ; {
+			select {
+			case <-ctx.Done():
+				return
+			case <-time.After(250 * time.Millisecond):
+			}
+			if d > 0 {
+				p.Set(int64(min(time.Since(start), d-1)))
+			} else {
+				p.Add(1)
+			}
+		}
+	})
+	return p
 }
 
 func newProgress(w io.Writer, what string, total int64, options ...progressbar.Option) *Progress {
@@ -33,7 +59,7 @@ func newProgress(w io.Writer, what string, total int64, options ...progressbar.O
 	if total <= 0 {
 		total = -1
 	}
-	return &Progress{progressbar.NewOptions64(total, append(options,
+	return &Progress{bar: progressbar.NewOptions64(total, append(options,
 		progressbar.OptionSetWriter(w),
 		progressbar.OptionSetDescription(Safe(what)),
 		progressbar.OptionSetWidth(20),
@@ -63,6 +89,9 @@ func (p *Progress) Write(data []byte) (int, error) {
 
 // Done removes the bar. It is repeatable.
 func (p *Progress) Done() {
+	if p.stop != nil {
+		p.stop()
+	}
 	if p.bar != nil {
 		_ = p.bar.Finish()
 	}

@@ -147,7 +147,7 @@ func readNumber(path ...string) uint64 {
 	return n
 }
 
-var errorCounter = regexp.MustCompile(`err|duplicate|out_of|retrans|discard|dropped|link_downed`)
+var errorCounter = regexp.MustCompile(`(^|_)err|duplicate|out_of|retrans|discard|dropped|link_downed`)
 
 // Growth returns how far a counter has risen since before. One that was reset
 // has not.

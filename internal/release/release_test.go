@@ -36,14 +36,15 @@ func run(t *testing.T, dir string, command ...string) string {
 	return strings.TrimSpace(string(out))
 }
 
-// buildLikeDist makes the test's builds share their compiled packages with make dist.
+// buildLikeDist lets the test's builds use what make test has compiled, also
+// from another module cache.
 func buildLikeDist(t *testing.T) {
 	t.Helper()
 	if testing.Short() {
 		t.Skip("it compiles much")
 	}
 	t.Setenv("CGO_ENABLED", "0")
-	t.Setenv("GOFLAGS", "-trimpath -modcacherw -buildvcs=false")
+	t.Setenv("GOFLAGS", os.Getenv("GOFLAGS")+" -trimpath -modcacherw -buildvcs=false")
 }
 
 // copyOfProject returns a new folder with the project's files as they are now.

@@ -33,10 +33,10 @@ const block = 64 << 10
 // BenchmarkBulk sends to another process across the wire, and then has
 // ib_send_bw send as much in messages of the same size. Run it with
 // -benchtime 640x or more.
-func BenchmarkBulk(b *testing.B) {
-	b.Run("default", func(b *testing.B) { bulk(b, block, 0) })
-	b.Run("large", func(b *testing.B) { bulk(b, 1<<20, 4<<20) })
-}
+func BenchmarkBulk(b *testing.B) { bulk(b, block, 0) }
+
+// BenchmarkLargeWrites is the same with writes and a buffer 16 times as large.
+func BenchmarkLargeWrites(b *testing.B) { bulk(b, 1<<20, 4<<20) }
 
 func bulk(b *testing.B, size, buffer int) {
 	address := testenv.Start(b, testenv.Command{Role: sink, Args: []string{strconv.Itoa(buffer)}}).WaitFor("listening on ")

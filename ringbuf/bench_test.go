@@ -2,13 +2,72 @@ package ringbuf_test
 
 import (
 	"bytes"
+	"errors"
+	"os"
 	"os/exec"
 	"strconv"
 	"testing"
+	"time"
 
 	"github.com/goverbs/goverbs/internal/ringtest"
 	"github.com/goverbs/goverbs/ringbuf"
 )
+
+// BenchmarkRingGrowth makes a ring, fills and empties it once, and destroys it:
+// at 32 blocks, and at ten times the blocks or the block size.
+func BenchmarkRingGrowth(b *testing.B) {
+	base := ringbuf.Config{BlockSize: ringtest.BlockSize, Blocks: 32}
+	for _, c := range []struct {
+		name    string
+		tenfold ringbuf.Config
+	}{
+		{"blocks=32to320", ringbuf.Config{BlockSize: base.BlockSize, Blocks: 10 * base.Blocks}},
+		{"size=413to4132kB", ringbuf.Config{BlockSize: 10 * base.BlockSize, Blocks: base.Blocks}},
+	} {
+		b.Run(c.name, func(b *testing.B) {
+			sums := map[string]float64{}
+			for b.Loop() {
+				for prefix, cfg := range map[string]ringbuf.Config{"": base, "10x-": c.tenfold} {
+					elapsed, resident := lifeOfRing(b, cfg)
+					sums[prefix+"ms"] += elapsed.Seconds() * 1e3
+					sums[prefix+"MiB"] += float64(resident) / (1 << 20)
+				}
+			}
+			b.ReportMetric(0, "ns/op")
+			for unit, sum := range sums {
+				b.ReportMetric(sum/float64(b.N), unit)
+			}
+		})
+	}
+}
+
+// lifeOfRing returns the time taken, and by how much the process grew.
+func lifeOfRing(b *testing.B, cfg ringbuf.Config) (time.Duration, int) {
+	ctx, key, before, start := b.Context(), ringtest.Key(b), resident(b), time.Now()
+	ring, err := ringbuf.Create(key, cfg)
+	ringtest.Check(b, err)
+	w, r := lockWriter(b, ring), lockReader(b, ring)
+	for range cfg.Blocks {
+		block, err := w.Next(ctx)
+		clear(block.Data)
+		ringtest.Check(b, errors.Join(err, w.Commit()))
+	}
+	for range cfg.Blocks {
+		_, err := r.Next(ctx)
+		ringtest.Check(b, errors.Join(err, r.Release()))
+	}
+	grown := resident(b) - before
+	ringtest.Check(b, errors.Join(w.Close(), r.Close(), ring.Close(), ringbuf.Destroy(key)))
+	return time.Since(start), grown
+}
+
+func resident(b *testing.B) int {
+	statm, err := os.ReadFile("/proc/self/statm")
+	ringtest.Check(b, err)
+	pages, err := strconv.Atoi(string(bytes.Fields(statm)[1]))
+	ringtest.Check(b, err)
+	return pages * os.Getpagesize()
+}
 
 // BenchmarkHandOff passes untouched blocks from one process to another.
 func BenchmarkHandOff(b *testing.B) {

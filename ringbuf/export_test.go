@@ -34,6 +34,12 @@ func (r *Ring) AddSem(reader, sem, delta int) error { return r.m.sems[reader].ad
 // HasSleeper reports whether someone waits on one of a reader's semaphores.
 func (r *Ring) HasSleeper(reader, sem int) bool { return r.m.sems[reader].hasSleeper(sem) }
 
+// Hurry makes the next blocks count as passing at a fast pace.
+func (w *Writer) Hurry() { w.pace = pace{fast: true} }
+
+// Hurry makes the next blocks count as passing at a fast pace.
+func (r *Reader) Hurry() { r.pace = pace{fast: true} }
+
 // Die gives up the lock and nothing else, as the kernel does for a dead writer.
 func (w *Writer) Die() error {
 	w.closed.Store(true)
@@ -45,7 +51,7 @@ func (w *Writer) Die() error {
 
 // Die gives up the locks and nothing else, as the kernel does for a dead reader.
 func (r *Reader) Die() error {
-	r.held = false
+	r.held, r.announced = false, false
 	return r.Close()
 }
 

@@ -31,6 +31,8 @@ type Reader struct {
 	first      origin
 	block      Block
 	held, lent bool // block is open; Next has returned it
+	announced  bool // Release has taken the next block's announcement
+	pace       pace
 }
 
 // An origin is where a transfer starts.
@@ -122,6 +124,10 @@ func (r *Reader) next(ctx context.Context, lend bool) (Block, error) {
 
 // await takes the announcement of a block.
 func (r *Reader) await(ctx context.Context) (err error) {
+	if r.announced {
+		r.announced = false
+		return nil
+	}
 	m, op := r.m, semOp{sem: semFull, delta: -1}
 	position, done := m.position[r.index].Load(), false
 	// Watching the writer's counter costs less than asking the kernel, and
@@ -202,7 +208,7 @@ func (m *mapping) trim(b Block, transfer uint64, first origin) (Block, error) {
 }
 
 // Release gives the block from Next back to the writer.
-func (r *Reader) Release() error {
+func (r *Reader) Release() (err error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if err := r.usable(); err != nil {
@@ -212,7 +218,8 @@ func (r *Reader) Release() error {
 		return errors.New("release: no block is held")
 	}
 	r.held, r.lent, r.atEnd = false, false, r.block.Last
-	if err := r.sems.add(semClear, 1); err != nil {
+	ahead := r.pace.step() && !r.block.Last && r.m.filled.Load() > r.block.Number+1
+	if r.announced, err = r.sems.trade(semClear, semFull, ahead); err != nil {
 		return err
 	}
 	return r.advance(r.block.Number, r.block.Last)
@@ -247,7 +254,7 @@ func (r *Reader) Close() error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	var err error
-	if r.held {
+	if r.held || r.announced {
 		err = ignoreDestroyed(r.sems.add(semFull, 1))
 	}
 	return errors.Join(err, r.sems.unlock(semAttached), r.m.locks.unlock(semRead), r.ring.leave())

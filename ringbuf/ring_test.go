@@ -304,6 +304,21 @@ func TestViewer(t *testing.T) {
 	see(10, 9)
 }
 
+func TestViewerSkipsABlockWhoseSlotWasGivenUp(t *testing.T) {
+	ring := ringtest.New(t, ringbuf.Config{BlockSize: 64, Blocks: 1})
+	w, r := lockWriter(t, ring), lockReader(t, ring)
+	write(t, w, 1)
+	read(t, r, 0)
+	b, err := w.Next(t.Context())
+	ringtest.Check(t, err)
+	copy(b.Data, "never published")
+	ringtest.Check(t, w.Close())
+	v, err := ring.View()
+	ringtest.Check(t, err)
+	ringtest.CloseLater(t, v)
+	wantTimeout(t, v.Next)
+}
+
 func TestHandOffAllocatesNothing(t *testing.T) {
 	ctx, ring := t.Context(), ringtest.New(t, small)
 	w, r := lockWriter(t, ring), lockReader(t, ring)

@@ -81,6 +81,19 @@ func (s semSet) try(op semOp) (bool, error) {
 	return semResult(errno)
 }
 
+// trade gives one semaphore and, if it may and can, takes another in the same
+// call. It reports whether it took.
+func (s semSet) trade(give, take uint16, mayTake bool) (bool, error) {
+	if mayTake {
+		ops := [...]semOp{{take, -1, unix.IPC_NOWAIT}, {give, 1, unix.IPC_NOWAIT}}
+		_, _, errno := unix.RawSyscall(unix.SYS_SEMOP, uintptr(s), uintptr(unsafe.Pointer(&ops)), uintptr(len(ops)))
+		if done, err := semResult(errno); done || err != nil {
+			return done, err
+		}
+	}
+	return false, s.add(int(give), 1)
+}
+
 // add changes a semaphore by an amount that is known to be possible.
 func (s semSet) add(sem, delta int) error {
 	if delta == 0 { // to the kernel, that means "wait for zero"

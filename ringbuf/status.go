@@ -25,6 +25,7 @@ type WriterStatus struct {
 	Transfers  uint64 `json:"transfers"`   // ended so far
 	Written    uint64 `json:"written"`     // blocks filled so far
 	OpenBlocks int    `json:"open_blocks"` // opened and not yet filled
+	FirstBlock uint64 `json:"first_block"` // of the transfer, if it is in one
 }
 
 // ReaderStatus describes one reader's place in a ring.
@@ -64,6 +65,9 @@ func (r *Ring) Status() (_ Status, err error) {
 	}
 	if s.Writer.Attached {
 		s.Writer.PID = m.locks.lastUser(semWrite)
+	}
+	if s.Writer.InTransfer {
+		s.Writer.FirstBlock = a.firstBlock[a.ended%maxTransfers]
 	}
 	for i := range s.Readers {
 		reader := ReaderStatus{

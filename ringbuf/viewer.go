@@ -60,7 +60,10 @@ func (v *Viewer) Next(ctx context.Context) (Block, error) {
 		// read-modify-write keeps the check from being made before the copy.
 		v.fence.Add(1)
 		p := m.progress()
-		if p.opened <= b.Number+uint64(m.blocks) && (m.published[b.Slot] > 0 || b.Number+1 == p.filled) {
+		// A reclaimed slot may have been written to and given up again. Blocks
+		// of a pause are never published, so of those only the newest is sure.
+		newestOfPause := b.Number+1 == p.filled && !p.writing() && p.filled > p.afterLastEnd()
+		if p.opened <= b.Number+uint64(m.blocks) && (m.published[b.Slot] > 0 || newestOfPause) {
 			return v.describe(b, &p)
 		}
 	}

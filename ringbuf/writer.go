@@ -1,6 +1,7 @@
 package ringbuf
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -20,11 +21,13 @@ type Writer struct {
 	// writer's shared fields, and is free during a wait so that Commit works.
 	opening sync.Mutex
 	mu      sync.Mutex
+	waiting bool // for a semaphore, with mu free
 
 	opened, filled uint64 // our copies of the shared counters
 	inTransfer     bool
 	paused         bool
 	pausedAt       uint64
+	pace           pace
 }
 
 // LockWriter waits until the ring has no writer and becomes it. If the last
@@ -112,12 +115,7 @@ func (w *Writer) reclaim(ctx context.Context, block uint64, wait bool) error {
 func (w *Writer) takeFromAll(ctx context.Context, sem int, wait bool) error {
 	for r := range w.m.sems {
 		if err := w.takeFrom(ctx, r, sem, wait); err != nil {
-			for _, set := range w.m.sems[:r] {
-				if undo := set.add(sem, 1); undo != nil {
-					return undo
-				}
-			}
-			return err
+			return cmp.Or(giveBack(w.m.sems[:r], sem), err)
 		}
 	}
 	return nil
@@ -133,9 +131,9 @@ func (w *Writer) takeFrom(ctx context.Context, r, sem int, wait bool) error {
 			return m.position[r].Load()+blocks > opened || m.readerState[r].Load() != stateReading
 		}
 		if !released() {
-			w.mu.Unlock()
+			w.beginWait()
 			w.spinner.Until(released)
-			w.mu.Lock()
+			w.endWait()
 		}
 	}
 	if done, err := m.sems[r].try(op); done || err != nil {
@@ -144,10 +142,13 @@ func (w *Writer) takeFrom(ctx context.Context, r, sem int, wait bool) error {
 	if !wait {
 		return ErrFull
 	}
-	w.mu.Unlock()
-	defer w.mu.Lock()
+	w.beginWait()
+	defer w.endWait()
 	return w.sleep(ctx, m.sems[r], op)
 }
+
+func (w *Writer) beginWait() { w.waiting = true; w.mu.Unlock() }
+func (w *Writer) endWait()   { w.mu.Lock(); w.waiting = false }
 
 func (w *Writer) start(block uint64, offset int) {
 	m := w.m
@@ -178,14 +179,42 @@ func (w *Writer) Commit() error {
 		w.m.filled.Store(w.filled)
 		return nil
 	}
-	return w.publish()
+	return w.publish(w.pace.step() && w.nextSlotReleased())
 }
 
-func (w *Writer) publish() error {
-	w.m.published[w.m.slot(w.filled)]++
+// nextSlotReleased reports whether the slot that will be opened next can be
+// reclaimed now, with no other call doing so.
+func (w *Writer) nextSlotReleased() bool {
+	m := w.m
+	for r := range m.readers {
+		if m.position[r].Load()+uint64(m.blocks) <= w.opened {
+			return false
+		}
+	}
+	return !w.waiting && m.published[m.slot(w.opened)] > 0
+}
+
+// publish announces the oldest open block. With reclaimNext it also tries to
+// reclaim the next slot, from every reader or from none.
+func (w *Writer) publish(reclaimNext bool) (err error) {
+	m := w.m
+	m.published[m.slot(w.filled)]++
 	w.filled++
-	w.m.filled.Store(w.filled)
-	return w.announce(1)
+	m.filled.Store(w.filled)
+	reclaimed := 0
+	for _, set := range m.sems {
+		if reclaimNext, err = set.trade(semFull, semClear, reclaimNext); err != nil {
+			return err
+		}
+		if reclaimNext {
+			reclaimed++
+		}
+	}
+	if reclaimNext {
+		m.published[m.slot(w.opened)]--
+		return nil
+	}
+	return giveBack(m.sems[:reclaimed], semClear)
 }
 
 func (w *Writer) announce(blocks int) error {
@@ -228,7 +257,7 @@ func (w *Writer) End(ctx context.Context, n int) error {
 		return err
 	}
 	if w.filled != last {
-		return errors.Join(errors.New("end of transfer: its block was committed meanwhile"), m.addToAll(semEndAck))
+		return errors.Join(errors.New("end of transfer: its block was committed meanwhile"), giveBack(m.sems, semEndAck))
 	}
 	m.lastBlock[x].Store(last)
 	m.lastSize[x].Store(uint64(n))
@@ -238,11 +267,11 @@ func (w *Writer) End(ctx context.Context, n int) error {
 	w.inTransfer = false
 	w.opened = last + 1
 	m.opened.Store(w.opened)
-	return w.publish()
+	return w.publish(false)
 }
 
-func (m *mapping) addToAll(sem int) (err error) {
-	for _, set := range m.sems {
+func giveBack(sets []semSet, sem int) (err error) {
+	for _, set := range sets {
 		err = errors.Join(err, set.add(sem, 1))
 	}
 	return err

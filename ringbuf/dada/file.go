@@ -24,6 +24,9 @@ func ReadHeader(name string) (*Header, error) {
 	return h, nil
 }
 
+// minPadding is more blanks than stand between a key and its value.
+const minPadding = 64
+
 // readHeader finds HDR_SIZE in the text at the start of r, and parses that
 // much. Padding is usually NULs, but may be spaces with data right behind.
 func readHeader(r io.Reader, mayBeTemplate bool) (*Header, error) {
@@ -51,7 +54,9 @@ func readHeader(r io.Reader, mayBeTemplate bool) (*Header, error) {
 		if h, err = ParseHeader(text[:size]); err != nil {
 			return nil, err
 		}
-		if mayBeTemplate && end < 0 && utf8.Valid(text) && whole.keys() > h.keys() {
+		// A template may have outgrown its HDR_SIZE, and is then read whole.
+		padded := size-len(bytes.TrimRight(text[:size], " \n")) >= minPadding
+		if mayBeTemplate && end < 0 && (!padded || utf8.Valid(text) && whole.keys() > h.keys()) {
 			return whole, nil
 		}
 	}

@@ -44,6 +44,9 @@ var standardKeys = []string{
 	"RA", "DEC", "MODE", "FREQ", "CALFREQ", "BW", "TSAMP", "NBIT", "NDIM", "NPOL", "NCHAN",
 }
 
+// integerKeys are those that the C library reads only as far as their digits go.
+var integerKeys = []string{keyOffset, keyFileSize, keyFileNumber, keyByteRate, keyResolution, "PICOSECONDS", "NBIT", "NDIM", "NPOL", "NCHAN"}
+
 // A Header is lines of the form "KEY value # comment". It keeps their order,
 // their spacing and the comments. Where a key is repeated the first counts, as
 // in PSRDADA. The zero value is an empty header.
@@ -300,7 +303,8 @@ func (h *Header) Size() (int, error) {
 
 // MarshalBinary returns the header as it begins a .dada file: its text, padded
 // with NULs to HDR_SIZE. If the text doesn't fit, HDR_SIZE is raised in the
-// result to a multiple of 4096.
+// result to a multiple of 4096. Standard integers lose their exponents, since
+// the C library takes 1.6e9 for 1.
 func (h *Header) MarshalBinary() ([]byte, error) { return h.encode(MaxHeaderSize) }
 
 // encode pads the text to HDR_SIZE, after bringing that within limit.
@@ -309,11 +313,19 @@ func (h *Header) encode(limit int) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	size, sized := min(declared, limit), h
+	size, sized := min(declared, limit), h.Clone()
+	for _, key := range integerKeys {
+		if word, _ := h.word(key); strings.ContainsAny(word, "eE") {
+			if n, err := h.Int(key); err == nil {
+				sized.putInt(key, n)
+			} else if f, err := h.Float(key); err == nil {
+				sized.put(key, strconv.FormatFloat(f, 'f', -1, 64))
+			}
+		}
+	}
 	for {
 		// C reads only the digits at the start, and knows no "unset".
-		if word, _ := h.word(keyHeaderSize); word != strconv.Itoa(size) {
-			sized = h.Clone()
+		if word, _ := sized.word(keyHeaderSize); word != strconv.Itoa(size) {
 			sized.putInt(keyHeaderSize, int64(size))
 		}
 		text := sized.String()

@@ -50,6 +50,8 @@ func TestHeaderAsPeopleSaveIt(t *testing.T) {
 		"repeated key":     clean + "BW 16\n",
 		"NULs and data":    clean + strings.Repeat("\x00", 4096-len(clean)) + "\nNCHAN 1\n",
 		"spaces and data":  clean + strings.Repeat(" ", 4096-len(clean)) + "\xff\nNCHAN 1\n",
+		"cut in a value":   strings.Repeat("#", 4096-len(clean)+3) + "\n" + clean,
+		"long, in Latin-1": strings.Repeat("# caf\xe9\n", 1000) + clean,
 		"outgrown":         strings.Repeat("# filler\n", 1000) + clean,
 	} {
 		h, err := dada.ReadHeader(writeTemp(t, text))
@@ -192,6 +194,15 @@ func TestCReadsWhatWeWrite(t *testing.T) {
 	wantCReadsTheSame(t, h)
 }
 
+func TestIntegersAreWrittenWithoutExponents(t *testing.T) {
+	written := string(marshal(t, ringtest.Header(t, "FILE_SIZE 1e9 # bytes\nBYTES_PER_SECOND 1.2345E2\nOBS_OFFSET 9007199254740993e0\nTSAMP 1e-3\nNBIT 8.0")))
+	for key, want := range map[string]string{"FILE_SIZE": "1000000000", "BYTES_PER_SECOND": "123.45", "OBS_OFFSET": "9007199254740993", "TSAMP": "1e-3", "NBIT": "8.0"} {
+		if got := findAsC(written, key); got != want {
+			t.Errorf("C finds %s %s, want %s", key, got, want)
+		}
+	}
+}
+
 func FuzzHeader(f *testing.F) {
 	f.Add([]byte(clean), "SOURCE", "Vela")
 	f.Add([]byte("NCHAN_X 5\r\n# \\NBIT 2\nE #\n NCHAN=1\nDATA"), "NBIT", "8")
@@ -210,12 +221,19 @@ func FuzzHeader(f *testing.F) {
 		if size, err := again.Size(); size != len(written) {
 			t.Fatalf("wrote %d bytes with HDR_SIZE %d: %v", len(written), size, err)
 		}
-		if got, _ := again.Get(key); set && got != value && !strings.EqualFold(key, "HDR_SIZE") {
+		if got, _ := again.Get(key); set && got != value && !strings.EqualFold(key, "HDR_SIZE") && !strings.ContainsAny(value, "eE") {
 			t.Errorf("set %q to %q, and read %q", key, value, got)
 		}
 		before, after := values(h), values(again)
 		delete(before, "HDR_SIZE")
 		delete(after, "HDR_SIZE")
+		for key := range before {
+			if was, err := h.Float(key); err == nil {
+				if is, _ := again.Float(key); is == was { // perhaps without its exponent
+					after[key] = before[key]
+				}
+			}
+		}
 		if len(before) != len(after) || !bytes.Contains(text, []byte(`\`)) && !maps.Equal(before, after) {
 			t.Errorf("wrote %q, and read %q", before, after)
 		}

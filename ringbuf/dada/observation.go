@@ -16,11 +16,12 @@ func headerRing(ring *ringbuf.Ring) (*ringbuf.Ring, error) {
 	return ring.Headers(), nil
 }
 
-// countsHeaders reports whether every block so far in a header ring has been a
-// header. Writers leave its one transfer open or end it with each header, but
-// some end it with an empty block.
-func countsHeaders(headers ringbuf.Status) bool {
-	return headers.Writer.Transfers == 0 || headers.Writer.Transfers == headers.Writer.Written
+// inStep reports whether block n of the header ring is the header of transfer
+// n, as far as the writers' counts show. Writers leave the header ring's one
+// transfer open or end it with each header, but some end it with an empty block.
+func inStep(headers, data ringbuf.Status) bool {
+	h := headers.Writer
+	return (h.Transfers == 0 || h.Transfers == h.Written) && h.Written-data.Writer.Transfers <= 1
 }
 
 func statuses(ring *ringbuf.Ring) (headers, data ringbuf.Status, err error) {
@@ -65,8 +66,11 @@ func (w *Writer) endAbandoned(ctx context.Context) error {
 	// A header without data has begun an observation; open blocks without a
 	// header have not.
 	abandoned := w.data.InTransfer()
-	if pending := headers.Writer.Written - data.Writer.Transfers; countsHeaders(headers) && pending <= 1 {
-		abandoned = pending == 1
+	if inStep(headers, data) {
+		abandoned = headers.Writer.Written > data.Writer.Transfers
+	}
+	if orphans := data.Writer.Written - data.Writer.FirstBlock; data.Writer.InTransfer && !abandoned && orphans > 0 {
+		return fmt.Errorf("ring %v: %w: its last writer left %d block(s) that have no header", w.ring.Key(), ringbuf.ErrDamaged, orphans)
 	}
 	if !abandoned {
 		return nil
@@ -129,6 +133,8 @@ type Reader struct {
 
 	// resumed is the header of an observation that an earlier reader began.
 	resumed []byte
+
+	begun bool // ReadHeader has returned a header
 }
 
 // LockReader waits to become a reader of a ring and of its header ring. If the
@@ -160,8 +166,11 @@ func (r *Reader) resume() error {
 	}
 	next, ours := headers.Readers[r.headers.Index()].NextBlock, data.Readers[r.data.Index()]
 	released := ours.InTransfer && len(r.headers.Repairs()) == 0
-	if countsHeaders(headers) {
-		released = next == ours.Transfers+1
+	if inStep(headers, data) {
+		if released = next == ours.Transfers+1; !released && next != ours.Transfers {
+			return fmt.Errorf("ring %v: its next header is that of observation %d, and its next data that of observation %d; "+
+				"if several readers were starting, start them one at a time, and otherwise %w", r.ring.Key(), next, ours.Transfers, ringbuf.ErrDamaged)
+		}
 	}
 	if !released || next == 0 {
 		return nil
@@ -186,6 +195,13 @@ func (r *Reader) Data() *ringbuf.Reader { return r.data }
 // returns its header. Read Data to io.EOF before calling it again. When an
 // observation is resumed, OBS_OFFSET is moved to where its data now begins.
 func (r *Reader) ReadHeader(ctx context.Context) (*Header, error) {
+	status, err := r.ring.Status()
+	if err != nil {
+		return nil, err
+	}
+	if r.begun && status.Readers[r.data.Index()].InTransfer {
+		return nil, errors.New("read header: read the last observation's data to its end first")
+	}
 	text := r.resumed
 	if text == nil {
 		block, err := r.peekHeader(ctx)
@@ -205,7 +221,7 @@ func (r *Reader) ReadHeader(ctx context.Context) (*Header, error) {
 	if err != nil {
 		return nil, fmt.Errorf("ring %v: %w", r.ring.Key(), err)
 	}
-	if r.resumed != nil {
+	if r.begun = true; r.resumed != nil {
 		r.resumed = nil
 		return h, nil
 	}

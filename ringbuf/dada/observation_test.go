@@ -1,0 +1,73 @@
+package dada_test
+
+import (
+	"errors"
+	"io"
+	"strings"
+	"testing"
+
+	"github.com/goverbs/goverbs/internal/ringtest"
+	"github.com/goverbs/goverbs/ringbuf"
+	"github.com/goverbs/goverbs/ringbuf/dada"
+)
+
+func TestHeaderBeforeTheEndOfTheDataIsRefused(t *testing.T) {
+	ctx, ring := ringtest.Context(t), ringtest.New(t, small)
+	observe(t, ring, "SOURCE first", make([]byte, 1500))
+	observe(t, ring, "SOURCE second", make([]byte, 1))
+	r, err := dada.LockReader(ctx, ring)
+	ringtest.Check(t, err)
+	ringtest.CloseLater(t, r)
+	for _, want := range []string{"first", "second"} {
+		h, err := r.ReadHeader(ctx)
+		ringtest.Check(t, err)
+		if got, _ := h.Get("SOURCE"); got != want {
+			t.Errorf("got the header of %s, want %s", got, want)
+		}
+		if _, err := r.ReadHeader(ctx); err == nil || !strings.Contains(err.Error(), "to its end first") {
+			t.Errorf("got %v", err)
+		}
+		_, err = io.Copy(io.Discard, r.Data().Stream(ctx))
+		ringtest.Check(t, err)
+	}
+}
+
+func TestDataNeverGoesUnderAnotherObservationsHeader(t *testing.T) {
+	for taken, pick := range map[string]func(*ringbuf.Ring) *ringbuf.Ring{
+		"data":    func(ring *ringbuf.Ring) *ringbuf.Ring { return ring },
+		"headers": (*ringbuf.Ring).Headers,
+	} {
+		t.Run("a reader took only "+taken, func(t *testing.T) {
+			ctx, ring := ringtest.Context(t), ringtest.New(t, small)
+			for range 3 {
+				observe(t, ring, start, []byte("data"))
+			}
+			r, err := pick(ring).LockReader(ctx)
+			ringtest.Check(t, err)
+			for range 2 {
+				r.NextTransfer()
+				_, err := r.Next(ctx)
+				ringtest.Check(t, errors.Join(err, r.Release()))
+			}
+			ringtest.Check(t, r.Close())
+			if _, err := dada.LockReader(ctx, ring); !errors.Is(err, ringbuf.ErrDamaged) {
+				t.Errorf("got %v", err)
+			}
+		})
+	}
+	t.Run("a writer left data without a header", func(t *testing.T) {
+		ctx, ring := ringtest.Context(t), ringtest.New(t, small)
+		w, err := ring.LockWriter(ctx)
+		ringtest.Check(t, err)
+		_, err = w.Next(ctx)
+		ringtest.Check(t, errors.Join(err, w.Close(), lockWriter(t, ring).Close())) // nothing is published yet
+
+		w, err = ring.LockWriter(ctx)
+		ringtest.Check(t, err)
+		_, err = w.Next(ctx)
+		ringtest.Check(t, errors.Join(err, w.Commit(), w.Close()))
+		if _, err := dada.LockWriter(ctx, ring); !errors.Is(err, ringbuf.ErrDamaged) {
+			t.Errorf("got %v", err)
+		}
+	})
+}

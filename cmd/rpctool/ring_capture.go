@@ -135,10 +135,10 @@ func viewCapture(ctx context.Context, ring *ringbuf.Ring, receiver *capture.Rece
 
 func describeCapture(s capture.Stats) string {
 	return fmt.Sprintf(`%s in %d packets; %d observation(s), %d interrupted
-missing %d, moved %d, late %d, duplicates %d, wrong length %d, stray %d
+missing %d, lost %d, moved %d, late %d, duplicates %d, wrong length %d, stray %d
 dropped: %d by the full ring, %d by the kernel, %d by the device
 `, cli.Bytes(s.Bytes), s.Packets, s.Observations, s.Interrupted,
-		s.Missing, s.Moved, s.Late, s.Duplicates, s.WrongLength, s.Stray, s.Dropped, s.KernelDrops, s.DeviceDrops)
+		s.Missing, s.Lost, s.Moved, s.Late, s.Duplicates, s.WrongLength, s.Stray, s.Dropped, s.KernelDrops, s.DeviceDrops)
 }
 
 func printEndpoint(e capture.Endpoint, mode capture.Mode, asJSON bool) error {

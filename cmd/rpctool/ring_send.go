@@ -35,7 +35,7 @@ write, the last packet is padded with zeros.`,
 		if flags.Changed("file") == flags.Changed("bytes") {
 			return cli.Usagef("give either --file or --bytes")
 		}
-		data, total := io.LimitReader(new(capture.Pattern), int64(size)), int64(size)
+		data, total := io.LimitReader(new(offsetPattern), int64(size)), int64(size)
 		if *file == "-" {
 			data = os.Stdin
 		} else if flags.Changed("file") {

@@ -1,7 +1,7 @@
 package main
 
 import (
-	"io"
+	"encoding/binary"
 	"os"
 	"path/filepath"
 	"strings"
@@ -39,8 +39,10 @@ func TestRingFromSenderToFile(t *testing.T) {
 		t.Errorf("captured %+v", stats)
 	}
 	file := strings.TrimSpace(wantRingSuccess(t, disk).Stdout)
-	want, err := io.ReadAll(io.LimitReader(new(capture.Pattern), 1<<20))
-	ringtest.Check(t, err)
+	var want []byte
+	for len(want) < 1<<20 {
+		want = binary.LittleEndian.AppendUint64(want, uint64(len(want)))
+	}
 	_, got := ringtest.ReadFiles(t, dir)
 	ringtest.Equal(t, got, want)
 	keys := decode[map[string]string](t, runTool(t, "ring", "header", file, "--json").Stdout)

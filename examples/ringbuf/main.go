@@ -8,9 +8,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"log"
 	"os"
+	"strings"
 	"time"
 
 	"github.com/goverbs/goverbs/ringbuf"
@@ -68,7 +68,7 @@ func run(dir string) (err error) {
 	go func() { captured <- receiver.Run(ctx) }()
 
 	// The sender is usually another host.
-	data := io.LimitReader(new(capture.Pattern), 1_000_000)
+	data := strings.NewReader(strings.Repeat("voltages", 125_000))
 	if _, err := capture.Send(ctx, receiver.Addr().String(), data, capture.SendConfig{}); err != nil {
 		return err
 	}

@@ -111,6 +111,15 @@ func (p *Placer) start(number uint64) bool {
 // from Numbering.First on precede the first block.
 func (p *Placer) Started() (skipped int64, started bool) { return p.skipped, p.started }
 
+// Covered returns how many of the sender's packets are accounted for so far:
+// skipped, given a position, or dropped without one.
+func (p *Placer) Covered() int64 {
+	if p.cfg.Numbering.Bits == 0 {
+		return p.head + p.Dropped
+	}
+	return p.skipped + p.head
+}
+
 // Restarted reports whether the sender's numbers have left this stream for good.
 func (p *Placer) Restarted() bool { return p.strays >= restartAfter }
 

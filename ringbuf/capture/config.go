@@ -74,9 +74,9 @@ type Sequence struct {
 	Step         uint64 // from one packet to the next; 1 by default
 
 	// First is the number of the packet at UTC_START. A receiver ignores
-	// earlier ones, and if it joins later it advances OBS_OFFSET to match. By
-	// default a receiver counts from the first packet to arrive, and a sender
-	// from 0.
+	// earlier ones, and if it joins later it advances OBS_OFFSET to match,
+	// unless it has to stamp UTC_START itself. By default a receiver counts
+	// from the first packet to arrive, and a sender from 0.
 	First *uint64
 }
 

@@ -3,6 +3,7 @@ package capture
 import (
 	"context"
 	"errors"
+	"log/slog"
 	"time"
 
 	"github.com/goverbs/goverbs/internal/place"
@@ -45,7 +46,8 @@ type packetStream struct {
 	ended        bool
 	hasRoom      bool
 	since, heard time.Time // of the first packet, and of the latest
-	wrongLength  int64
+
+	wrongLength, lost int64
 }
 
 func newPacketStream(r *Receiver, source packetSource) (stream, error) {
@@ -71,6 +73,7 @@ func (s *packetStream) count(total *Stats) {
 	total.Duplicates += c.Duplicates
 	total.Stray += c.Stray
 	total.WrongLength += s.wrongLength
+	total.Lost += s.lost
 }
 
 func (s *packetStream) refill() error {
@@ -147,14 +150,26 @@ func (s *packetStream) take(a arrival) error {
 	case whole: // behind the end mark
 		s.placer.Late++
 	case !isMark:
-		s.wrongLength++
-	case !s.ended:
-		_, started := s.placer.Started()
-		if s.ended = started || s.connected; mark.numbered {
-			s.placer.EndBefore(mark.next)
+		if s.wrongLength++; s.wrongLength == 1 {
+			slog.Warn("leaving out packets of the wrong length", "got", a.length-s.layout.framing, "want", s.cfg.PacketSize)
 		}
+	case !s.ended:
+		s.end(mark)
 	}
 	return nil
+}
+
+func (s *packetStream) end(mark endMark) {
+	_, started := s.placer.Started()
+	if s.ended = started || s.connected; !s.ended {
+		return
+	}
+	if mark.numbered {
+		s.placer.EndBefore(mark.next)
+	}
+	if s.lost = max(mark.count-s.placer.Covered(), 0); s.lost > 0 {
+		slog.Warn("packets were lost and could not be replaced with zeros, so later data stands too early", "packets", s.lost)
+	}
 }
 
 func (s *packetStream) finish(ctx context.Context) error {

@@ -338,8 +338,6 @@ func TestStaticSetUpWithACSender(t *testing.T) {
 func TestExampleProgram(t *testing.T) {
 	dir := t.TempDir()
 	testenv.Run(t, testenv.Command{Path: testenv.Build(t, "../../examples/ringbuf"), Args: []string{dir}})
-	want, err := io.ReadAll(io.LimitReader(new(Pattern), 1_000_000))
-	ringtest.Check(t, err)
 	_, got := ringtest.ReadFiles(t, dir)
-	ringtest.Equal(t, got, want)
+	ringtest.Equal(t, got, bytes.Repeat([]byte("voltages"), 125_000))
 }

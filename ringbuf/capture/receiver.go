@@ -220,8 +220,10 @@ func (r *Receiver) observe(ctx, grace context.Context, l *link) error {
 	ended, _ := s.state()
 	if errors.Is(err, errPeerLost) || errors.Is(err, errSilent) || errors.Is(err, errRestarted) {
 		slog.Warn("ending the observation with what is complete", "reason", err)
-		r.total.Interrupted++
 		err = nil
+	}
+	if !ended && (r.sink.begun || l != nil && l.conn != nil) {
+		r.total.Interrupted++
 	}
 	if l != nil {
 		if ended {

@@ -66,6 +66,9 @@ func Send(ctx context.Context, address string, data io.Reader, cfg SendConfig) (
 	if cfg.Rate < 0 {
 		return stats, invalid("the rate can't be negative")
 	}
+	if q := cfg.Sequence; q.Offset+q.Width > cfg.HeaderSize {
+		slog.Warn("sequence numbers will overwrite data, since they lie outside the packet's header", "header_bytes", cfg.HeaderSize)
+	}
 	s := &sender{cfg: cfg, data: data}
 	if cfg.Mode.isUDP() {
 		err = s.overSocket(ctx, address)
@@ -156,6 +159,7 @@ func (s *sender) sendPackets(ctx context.Context, out outlet) (endMark, error) {
 			return mark, err
 		}
 		mark.next += cmp.Or(sequence.Step, 1)
+		mark.count++
 		s.stats.Packets++
 		if pause := s.sent(n, len(packet)); pause > paceSlack/2 {
 			if err := out.flush(); err != nil {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"time"
 
 	"github.com/goverbs/goverbs/internal/place"
@@ -93,7 +94,11 @@ func (s *sink) begin(ctx context.Context, at time.Time, skipped int64) error {
 	}
 	h := s.header.Clone()
 	if _, err := h.UTCStart(); errors.Is(err, dada.ErrUnset) {
-		h.SetUTCStart(at)
+		// The stamp is the time of the ring's first byte, so nothing lies between.
+		if h.SetUTCStart(at); skipped > 0 {
+			slog.Warn("stamping UTC_START in mid-stream; give it in the header to keep the sender's time", "bytes_before", skipped)
+			skipped = 0
+		}
 	}
 	if offset, err := h.Int("OBS_OFFSET"); err != nil || skipped > 0 {
 		if err := h.Set("OBS_OFFSET", fmt.Sprint(offset+skipped)); err != nil {

@@ -24,6 +24,11 @@ type Stats struct {
 	Moved   int64 `json:"moved"`   // those of them that had to be copied
 	Missing int64 `json:"missing"` // places filled with zeros
 
+	// Lost counts packets that the sender's end mark counted, and that have
+	// neither a place nor another counter: any that never came if there are
+	// no sequence numbers, and otherwise those before the first to arrive.
+	Lost int64 `json:"lost"`
+
 	// Packets that arrived and were left out.
 	Dropped     int64 `json:"dropped"` // the ring was full
 	Late        int64 `json:"late"`    // their block was already published

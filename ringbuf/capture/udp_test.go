@@ -3,7 +3,6 @@ package capture
 import (
 	"bytes"
 	"encoding/binary"
-	"io"
 	"net"
 	"net/netip"
 	"slices"
@@ -87,7 +86,7 @@ func TestFaultyPacketsAreCounted(t *testing.T) {
 	s := newStation(t, "[::1]:0", small, Config{Mode: ModeUDP, Sequence: numbered, Single: true})
 	s.datagrams(endMark{}.encode(), // of an earlier stream
 		packet(10), packet(12), packet(12), packet(11), packet(9), packet(13)[:100], append(packet(13), 0), nil,
-		packet(1<<40), packet(14), endMark{true, 16}.encode())
+		packet(1<<40), packet(14), endMark{true, 16, 6}.encode())
 	zeros := make([]byte, DefaultPacketSize)
 	s.wantData(slices.Concat(packet(10), packet(11), packet(12), zeros, packet(14), zeros))
 	got := s.wait()
@@ -117,11 +116,35 @@ func TestSilenceEndsAnObservationAndTheNextKeepsTime(t *testing.T) {
 	}
 }
 
+func TestStampedStartIsNotAdvancedAgain(t *testing.T) {
+	s := newStation(t, loopback, small, Config{Mode: ModeUDP, Sequence: Sequence{Width: 8, First: new(uint64(0))}, Single: true})
+	s.datagrams(packet(8000), endMark{true, 8001, 8001}.encode())
+	header, got := s.read()
+	ringtest.Equal(t, got, packet(8000))
+	if offset, err := header.Int("OBS_OFFSET"); offset != 0 || err != nil || s.wait().Lost != 0 {
+		t.Errorf("OBS_OFFSET is %d: %v, %+v", offset, err, s.Stats())
+	}
+}
+
+func TestLossThatLeavesNoGapIsCounted(t *testing.T) {
+	for name, c := range map[string]struct {
+		sequence      Sequence
+		lost, missing int64
+	}{"unnumbered": {Sequence{}, 3, 0}, "before the first": {numbered, 2, 1}} {
+		s := newStation(t, loopback, small, Config{Mode: ModeUDP, Sequence: c.sequence, Single: true})
+		s.datagrams(packet(2), packet(4), endMark{true, 5, 5}.encode())
+		if got := s.wait(); got.Lost != c.lost || got.Missing != c.missing {
+			t.Errorf("%s: %+v", name, got)
+		}
+	}
+}
+
 func TestStopDeliversWhatHasArrived(t *testing.T) {
 	s := newStation(t, loopback, small, Config{Mode: ModeUDP})
 	s.datagrams(packet(1), packet(2), packet(3))
-	s.stop()
-	s.wait()
+	if s.stop(); s.wait().Interrupted != 1 {
+		t.Errorf("%+v", s.Stats())
+	}
 	s.wantData(slices.Concat(packet(1), packet(2), packet(3)))
 }
 
@@ -150,20 +173,17 @@ func TestUDPLaysOutFrames(t *testing.T) {
 
 func TestRateLimit(t *testing.T) {
 	s := newStation(t, loopback, small, Config{Mode: ModeUDP, Single: true})
-	stats, err := Send(t.Context(), s.Addr().String(), io.LimitReader(new(Pattern), 10<<10), SendConfig{Mode: ModeUDP, Rate: 100 << 10})
+	want := ringtest.Data(1, 10<<10)
+	stats, err := Send(t.Context(), s.Addr().String(), iotest.HalfReader(bytes.NewReader(want)), SendConfig{Mode: ModeUDP, Rate: 100 << 10})
 	if err != nil || stats.Elapsed < 90*time.Millisecond {
 		t.Errorf("10 KiB at 100 KiB/s: %+v, %v", stats, err)
-	}
-	want, err := io.ReadAll(io.LimitReader(iotest.HalfReader(iotest.OneByteReader(new(Pattern))), 10<<10))
-	if err != nil || binary.LittleEndian.Uint64(want[4096:]) != 4096 {
-		t.Errorf("the pattern is wrong: %v", err)
 	}
 	s.wantData(want)
 }
 
 func FuzzWire(f *testing.F) {
 	f.Add(hello{ModeUD, 3228, 17, DefaultQKey}.encode())
-	f.Add(endMark{true, 1 << 40}.encode())
+	f.Add(endMark{true, 1 << 40, 77}.encode())
 	f.Fuzz(func(t *testing.T, b []byte) {
 		if h, err := parseHello(b); err == nil {
 			if again, err := parseHello(h.encode()); again != h {

@@ -65,10 +65,11 @@ func parseGrant(b []byte) work.Remote {
 type endMark struct {
 	numbered bool
 	next     uint64 // the sequence number that would have followed
+	count    int64  // of the stream's packets, below 2^56; 0 if unknown
 }
 
 func (m endMark) encode() []byte {
-	b := append([]byte(endMagic), make([]byte, 8)...)
+	b := binary.BigEndian.AppendUint64([]byte(endMagic), uint64(m.count)<<8)
 	if m.numbered {
 		b[15] = 1
 	}
@@ -79,5 +80,5 @@ func parseEndMark(b []byte) (endMark, bool) {
 	if len(b) != endMarkSize || !bytes.HasPrefix(b, []byte(endMagic)) {
 		return endMark{}, false
 	}
-	return endMark{b[15]&1 != 0, binary.BigEndian.Uint64(b[16:])}, true
+	return endMark{b[15]&1 != 0, binary.BigEndian.Uint64(b[16:]), int64(binary.BigEndian.Uint64(b[8:]) >> 8)}, true
 }

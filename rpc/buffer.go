@@ -52,7 +52,8 @@ const maxBufferSize = 64 << 30
 func (b *Buffer) Bytes() []byte { return b.bytes }
 
 // Wait blocks until the device and the server are done with the parts of b
-// that failed calls were using. That takes at most the keepalive timeout.
+// that failed calls were using. A server that makes no progress
+// with them for the keepalive timeout loses its connection, which ends the wait.
 func (b *Buffer) Wait(ctx context.Context) error {
 	for {
 		b.owner.mu.Lock()

@@ -114,6 +114,9 @@ func (c *Client) Go(ctx context.Context, call *Call) {
 
 // prepare checks a call, and works out what every transport needs of it.
 func (c *Client) prepare(ctx context.Context, call *Call) *Error {
+	if call.outcome != nil {
+		panic("rpc: a Call was started again before it had ended")
+	}
 	call.Reply, call.ReplyMetadata = call.Reply[:0], nil
 	if err := c.check(ctx, call); err != nil {
 		c.endpoint.counters.refused(err.Code)

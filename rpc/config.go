@@ -52,7 +52,7 @@ type EndpointConfig struct {
 	// of the two ends applies. Default 64 MiB, at most 1 GiB.
 	MaxMessageSize int `json:"max_message_size_byte"`
 	// KeepaliveTimeout is how long a peer may stay silent, although it was
-	// pinged, before its connection is closed. Default 10 s.
+	// pinged, before its connection is closed. Default 10 s, at least 100 ms.
 	KeepaliveTimeout Duration `json:"keepalive_timeout_us"`
 }
 
@@ -297,5 +297,5 @@ func (v *validator) endpoint(prefix string, e EndpointConfig) {
 	v.within(prefix+"per_post_recv_num", e.Receives, minReceives, maxReceives)
 	v.duration(prefix+"rpc_timeout_us", e.Timeout, time.Microsecond)
 	v.within(prefix+"max_message_size_byte", e.MaxMessageSize, 1, maxMessageSize)
-	v.duration(prefix+"keepalive_timeout_us", e.KeepaliveTimeout, 10*time.Millisecond)
+	v.duration(prefix+"keepalive_timeout_us", e.KeepaliveTimeout, minKeepalive)
 }

@@ -144,7 +144,12 @@ func wireError(err error) (Code, []byte) {
 
 // contextError describes the end of a context that is done.
 func contextError(ctx context.Context) *Error {
-	return newError(CodeOf(ctx.Err()), "%w", context.Cause(ctx))
+	cause := context.Cause(ctx)
+	if errors.Is(cause, ErrNotSent) {
+		// That is another call's failure, as in an errgroup. This one may have run.
+		cause = fmt.Errorf("%w, because of: %s", ctx.Err(), cause.Error())
+	}
+	return newError(CodeOf(ctx.Err()), "%w", cause)
 }
 
 func tooLarge(what string, size, limit int) *Error {

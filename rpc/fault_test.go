@@ -226,3 +226,18 @@ func TestSteadyBacklogIsNoStall(t *testing.T) {
 		c.Go(ctx, call)
 	}
 }
+
+func TestCallInFlightIsNotStartedAgain(t *testing.T) {
+	checkLeaks(t)
+	s, c := overMemory.Pair(t, rpc.Config{})
+	call := suite.Go(suite.Context(t), c, "hold", []byte("once"))
+	s.AwaitHeld(t, 1)
+	func() {
+		defer func() { suite.WantText(t, fmt.Errorf("%v", recover()), "started again") }()
+		c.Go(t.Context(), call)
+	}()
+	s.LetGo()
+	if err := call.Wait(); err != nil || string(call.Reply) != "once" || s.Started.Load() != 1 {
+		t.Errorf("got %q, %v after %d runs", call.Reply, err, s.Started.Load())
+	}
+}

@@ -11,6 +11,10 @@ import (
 // blame its peers.
 const checksPerTimeout = 4
 
+// minKeepalive leaves time for a client whose callers have just stopped polling
+// to notice a ping, which takes it up to twice dozeTime.
+const minKeepalive = 100 * time.Millisecond
+
 type liveness struct {
 	keepalive  *time.Timer
 	heard      bool // since the last check

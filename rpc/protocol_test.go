@@ -196,7 +196,7 @@ func TestBadReplyFailsTheCall(t *testing.T) {
 
 func TestSilentPeer(t *testing.T) {
 	cfg := strictConfig
-	cfg.Server.KeepaliveTimeout = Duration(40 * time.Millisecond)
+	cfg.Server.KeepaliveTimeout = Duration(minKeepalive)
 	s, url := echoServer(t, "mem://test:0", cfg)
 	peer := scriptedClient(t, url)
 	peer.awaitEnd()

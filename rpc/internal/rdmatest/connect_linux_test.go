@@ -5,6 +5,8 @@ import (
 	"errors"
 	"net/netip"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -74,7 +76,7 @@ func TestQueueSettings(t *testing.T) {
 		suite.Echo(t, c, 20_000)
 		return c.Connections()[0]
 	}
-	info := granted(demanding())
+	info := granted(demanding(t))
 	if info.SendSGE != 32 || info.RecvSGE != 32 || info.Receives != 512 || info.MaxInlineData != 16 || info.CQEntries < 1024 {
 		t.Errorf("for more than the device has: %+v", info)
 	}
@@ -102,6 +104,45 @@ func TestShortResolveTimeoutIsTriedAgain(t *testing.T) {
 		t.Errorf("got %v before the dial's deadline", err)
 	}
 	suite.WantText(t, err, "resolve address")
+}
+
+// TestListenBacklog stops a server while connection requests arrive. The kernel
+// drops those beyond the backlog, and they come again only seconds later.
+func TestListenBacklog(t *testing.T) {
+	testenv.CheckLeaks(t)
+	_, b := testenv.Devices()
+	const dials, backlog = 4, 2
+	server, url := startServer(t, job{URL: urlAt(b.IPv4), Config: rpc.Config{Server: rpc.ServerConfig{ListenBacklog: backlog}}}.command(t, serverRole))
+	cfg := once(rpc.Config{})
+	overWire().Configure(&cfg)
+	admitted := func(pause time.Duration) int {
+		ctx, cancel := context.WithCancel(suite.Context(t))
+		defer cancel()
+		var all sync.WaitGroup
+		var connected atomic.Int32
+		server.Signal(syscall.SIGSTOP)
+		for range dials {
+			all.Go(func() {
+				if c, err := rpc.Dial(ctx, url, cfg); err == nil {
+					connected.Add(1)
+					c.Close()
+				}
+			})
+		}
+		time.Sleep(pause)
+		server.Signal(syscall.SIGCONT)
+		suite.Eventually(t, "those in the backlog connect", func() bool { return connected.Load() >= backlog })
+		time.Sleep(pause)
+		cancel()
+		all.Wait()
+		return int(connected.Load())
+	}
+	// On a slow machine some requests arrive only after the pause.
+	for pause := 200 * time.Millisecond; admitted(pause) != backlog; pause *= 2 {
+		if pause > time.Second {
+			t.Fatalf("more than %d requests waited", backlog)
+		}
+	}
 }
 
 func TestFailedConnectsLeaveNothing(t *testing.T) {

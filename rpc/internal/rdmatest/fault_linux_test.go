@@ -16,29 +16,39 @@ import (
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
-func TestUnequalMTUs(t *testing.T) {
-	testenv.CheckLeaks(t)
-	a, b := testenv.Devices()
-	b.SetMTU(t, 1500)
-	for _, tr := range []suite.Transport{between(a.IPv4, b.IPv4), between(b.IPv4, a.IPv4)} {
-		s, c := tr.Pair(t, rpc.Config{})
-		suite.Echo(t, c, 6000)
-		suite.Echo(t, c, 1<<20+1)
-		if client, server := c.Connections()[0].MTU, s.Connections()[0].MTU; client != 1024 || server != 1024 {
-			t.Errorf("the MTUs are %d and %d, want 1024", client, server)
-		}
-	}
+func TestUnequalMTUsAndLoss(t *testing.T) { echoOverBadPath(t, 300_000) }
+
+func TestSoakLargestMessageUnderLoss(t *testing.T) {
+	soak(t)
+	echoOverBadPath(t, 64<<20)
 }
 
-func TestLoss(t *testing.T) {
+// echoOverBadPath dials from either side of a wire that loses 2% each way:
+// first between equal ports, and then between MTUs of 4096 and 1024.
+func echoOverBadPath(t *testing.T, size int) {
 	testenv.CheckLeaks(t)
-	_, c := overWire().Pair(t, rpc.Config{})
-	loss := testenv.Impair(t, testenv.Faults{LossPercent: 2})
-	for loss.Dropped() == 0 && !t.Failed() {
-		suite.Echo(t, c, 1<<20+1)
-	}
-	if n := c.Stats().Connects; n != 1 {
-		t.Errorf("%d connections were needed", n)
+	a, b := testenv.Devices()
+	cfg := rpc.Config{RDMA: rpc.RDMAConfig{ACKTimeout: ms(30)}}
+	for _, mtu := range []int{4096, 1024} {
+		if mtu == 1024 {
+			b.SetMTU(t, 1500)
+		}
+		for _, tr := range []suite.Transport{between(a.IPv4, b.IPv4), between(b.IPv4, a.IPv4)} {
+			s, c := tr.Pair(t, cfg)
+			suite.Echo(t, c, 6000)
+			loss := testenv.Impair(t, testenv.Faults{LossPercent: 2})
+			for loss.Dropped() == 0 && !t.Failed() {
+				suite.Echo(t, c, size)
+			}
+			loss.Clear()
+			if client, server := c.Connections()[0].MTU, s.Connections()[0].MTU; client != mtu || server != mtu {
+				t.Errorf("the MTUs are %d and %d, want %d", client, server, mtu)
+			}
+			if n := c.Stats().Connects; n != 1 {
+				t.Errorf("%d connections were needed", n)
+			}
+			suite.Must(t, c.Close())
+		}
 	}
 }
 
@@ -81,10 +91,14 @@ func TestFaults(t *testing.T) {
 	}
 }
 
-func TestSoakFaults(t *testing.T) {
+func soak(t *testing.T) {
 	if os.Getenv("GOVERBS_SOAK") == "" {
 		t.Skip("make soak runs it")
 	}
+}
+
+func TestSoakFaults(t *testing.T) {
+	soak(t)
 	runFaults(t, 100_000, 100)
 }
 
@@ -154,8 +168,10 @@ func runFaults(t *testing.T, calls, count int) {
 	a.startClient()
 	loss := testenv.Impair(t, testenv.Faults{LossPercent: 5})
 	progress := func() {
-		goal := ledger.Succeeded() + calls/count
-		suite.Eventually(t, "calls succeed again", func() bool { return ledger.Succeeded() >= goal })
+		for goal := ledger.Succeeded() + calls/count; ledger.Succeeded() < goal; {
+			before := ledger.Succeeded()
+			suite.Eventually(t, "calls succeed again", func() bool { return ledger.Succeeded() > before })
+		}
 	}
 	for i := range count {
 		progress()

@@ -27,17 +27,12 @@ func TestLargestMessage(t *testing.T) {
 	suite.Echo(t, c, limit)
 }
 
-// demanding asks for more than any device or ordinary user has: 144 MiB of
-// pools, 128 SGEs, a CQ shorter than the queues, and 2 ms to resolve.
-func demanding() rpc.Config {
-	cfg := suite.Both(rpc.EndpointConfig{
-		MetadataPoolCapacity: 16384, MetadataBlockSize: 1024, DataPoolCapacity: 16384, DataBlockSize: 8192,
-		Receives: 512, Timeout: ms(10_000),
-	})
-	cfg.RDMA = rpc.RDMAConfig{
-		ResolveTimeout: ms(2), MaxSendWR: 4096, MaxSendSGE: 128, MaxRecvWR: 8192, MaxRecvSGE: 128,
-		MaxInlineData: new(16), CQEntries: 1024,
-	}
+// demanding is a storage system's file, which asks for more than any device or
+// ordinary user has: 144 MiB of pools, 128 SGEs, a CQ shorter than the queues,
+// and 2 ms to resolve.
+func demanding(t *testing.T) rpc.Config {
+	cfg, err := rpc.LoadConfig("../../testdata/storage.json")
+	suite.Must(t, err)
 	return cfg
 }
 
@@ -58,7 +53,7 @@ func TestMessageLargerThanTheMemlockLimit(t *testing.T) {
 		size    int
 		stalls  bool
 	}{
-		{"demanding", demanding(), 8 << 20, 16 << 20, false},
+		{"demanding", demanding(t), 8 << 20, 16 << 20, false},
 		{"defaults", rpc.Config{}, 8 << 20, 16 << 20, false},
 		{"no room for data", rpc.Config{}, 56 << 10, 200_000, true},
 	} {

@@ -29,6 +29,7 @@ var callTests = []test{
 	{"Interceptors", testInterceptors},
 	{"Deadline", testDeadline},
 	{"Cancel", testCancel},
+	{"CancelCause", testCancelCause},
 	{"ClientTimeout", testClientTimeout},
 	{"ServerTimeout", testServerTimeout},
 	{"SlowHandler", testSlowHandler},
@@ -389,6 +390,19 @@ func testCancel(t *testing.T, tr Transport) {
 	if n := c.Stats().Connects; n != 1 {
 		t.Errorf("%d connections were made, want 1", n)
 	}
+}
+
+// testCancelCause cancels a call that has run because another was not sent.
+func testCancelCause(t *testing.T, tr Transport) {
+	s, c := tr.Pair(t, rpc.Config{})
+	ctx, cancel := context.WithCancelCause(Context(t))
+	call := Go(ctx, c, "hold", nil)
+	s.AwaitHeld(t, 1)
+	_, other := c.Call(ctx, "", nil, nil)
+	WantError(t, other, rpc.InvalidArgument, NotSent)
+	cancel(other)
+	WantError(t, call.Wait(), rpc.Canceled, MayHaveRun)
+	WantText(t, call.Wait(), "a method's name")
 }
 
 func testClientTimeout(t *testing.T, tr Transport) {

@@ -211,7 +211,7 @@ func Pattern(size int, seed uint64) []byte {
 // Echo checks that size bytes come back. It may run on any goroutine.
 func Echo(tb testing.TB, c *rpc.Client, size int) {
 	tb.Helper()
-	ctx, cancel := context.WithTimeout(context.Background(), 2*Patience)
+	ctx, cancel := context.WithTimeout(context.Background(), 2*Patience+time.Duration(size>>20)*10*time.Second)
 	defer cancel()
 	request := Pattern(size, echoes.Add(1))
 	if reply, err := c.Call(ctx, "echo", request, nil); err != nil {

@@ -32,9 +32,12 @@ func (f file) Ioctl(cmd *Command) error {
 	if cmd.frame == nil {
 		cmd.frame = encode(cmd)
 	}
-	// Not RawSyscall: on 6.1 rxe's doorbell runs the whole protocol in here,
-	// which would hold up the collector.
-	_, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(f), abi.VerbsIoctl, uintptr(unsafe.Pointer(&cmd.frame[0])))
+	var errno unix.Errno
+	if frame := unsafe.Pointer(&cmd.frame[0]); cmd.Brief {
+		_, _, errno = unix.RawSyscall(unix.SYS_IOCTL, uintptr(f), abi.VerbsIoctl, uintptr(frame))
+	} else {
+		_, _, errno = unix.Syscall(unix.SYS_IOCTL, uintptr(f), abi.VerbsIoctl, uintptr(frame))
+	}
 	// The frame holds the attributes' addresses as numbers. They can't move,
 	// since cmd came through an interface and so is on the heap.
 	runtime.KeepAlive(cmd)

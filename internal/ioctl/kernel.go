@@ -26,6 +26,9 @@ type Command struct {
 	Object, Method uint16
 	Driver         uint32
 	Attrs          []Attr
+	// Brief promises that the kernel neither sleeps nor works for long. The
+	// scheduler is then not told of the call, which can cost it a thread's wake-up.
+	Brief bool
 
 	frame []uint64 // the encoding, kept so that a doorbell can be rung again
 }

@@ -43,7 +43,9 @@ func (d *Device) ArmCommand(handle uint32, solicitedOnly bool) *Command {
 	if solicitedOnly {
 		request.SolicitedOnly = 1
 	}
-	return d.writeCommand(abi.CmdReqNotifyCQ, abi.Bytes(request), nil, Private{})
+	cmd := d.writeCommand(abi.CmdReqNotifyCQ, abi.Bytes(request), nil, Private{})
+	cmd.Brief = true
+	return cmd
 }
 
 // DoorbellCommand is like ArmCommand, for a post of no requests.

@@ -40,7 +40,7 @@ func New(fd int, name string) (*File, error) {
 	}
 	f := &File{file: os.NewFile(uintptr(fd), name), turn: make(chan struct{}, 1), closed: make(chan struct{})}
 	f.tryRead = func(fd uintptr) bool {
-		f.count, f.readErr = unix.Read(int(fd), f.buffer)
+		f.count, f.readErr = read(fd, f.buffer)
 		return !errors.Is(f.readErr, unix.EAGAIN)
 	}
 	var err error
@@ -111,6 +111,12 @@ func (f *File) wait(ctx context.Context, try func(fd uintptr) bool) error {
 			return net.ErrClosed
 		}
 		if !errors.Is(err, os.ErrDeadlineExceeded) {
+			// The poller refuses a file that has reported an error, as that of a
+			// removed card does. Only the file can say which.
+			done := false
+			if closed := f.Control(func(fd uintptr) { done = try(fd) }); closed != nil || done {
+				return closed
+			}
 			return err
 		}
 		// This context or an earlier one has ended. Clearing the deadline

@@ -19,6 +19,7 @@ type queuePair struct {
 
 	sendRing, recvRing ring // there is no recvRing with an SRQ
 	sends, recvs       ledger
+	backlog            uint64      // the weight posted since sendRing was last seen empty
 	failed             atomic.Bool // it may be in the error state
 }
 
@@ -105,7 +106,7 @@ func (qp *queuePair) Modify(request *abi.ModifyQP) error {
 		qp.failed.Store(true)
 	}
 	if request.QPState == abi.QPSRTS && qp.sends.outstanding() > 0 {
-		return qp.driver.device.Ioctl(qp.doorbell) // rxe doesn't resume a drained queue by itself
+		return qp.ringDoorbell() // rxe doesn't resume a drained queue by itself
 	}
 	return nil
 }

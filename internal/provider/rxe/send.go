@@ -25,7 +25,7 @@ var opcodes = [...]uint32{
 func (qp *queuePair) PostSend(requests []work.Send) (int, error) {
 	n := min(len(requests), qp.sends.room())
 	if n > 0 {
-		index, sequence := qp.sendRing.producer(), qp.sends.head.Load()
+		index, sequence := qp.nextSend()
 		for i := range requests[:n] {
 			request := &requests[i]
 			wqe, body := qp.startSend(index, sequence+uint32(i), entry{request.ID, request.Op}, request.Flags)
@@ -37,6 +37,7 @@ func (qp *queuePair) PostSend(requests []work.Send) (int, error) {
 			} else {
 				putList(&wqe.DMA, body, request.Local)
 			}
+			qp.backlog += uint64(wqe.DMA.Length)
 			index = qp.sendRing.next(index)
 		}
 		if err := qp.publish(index, sequence+uint32(n)); err != nil {
@@ -53,7 +54,7 @@ func (qp *queuePair) PostBind(request provider.Bind) error {
 	if qp.sends.room() == 0 {
 		return work.ErrQueueFull
 	}
-	index, sequence := qp.sendRing.producer(), qp.sends.head.Load()
+	index, sequence := qp.nextSend()
 	wqe, _ := qp.startSend(index, sequence, entry{request.ID, work.OpBind}, request.Flags)
 	*abi.At[abi.RXEBind](wqe.WR.WR[:], 0) = abi.RXEBind{
 		Addr: request.Range.Addr, Length: uint64(request.Range.Length), MRLKey: request.Range.Key,
@@ -62,11 +63,20 @@ func (qp *queuePair) PostBind(request provider.Bind) error {
 	return qp.publish(qp.sendRing.next(index), sequence+1)
 }
 
+// nextSend returns the place and the sequence number of the next request.
+func (qp *queuePair) nextSend() (index, sequence uint32) {
+	if index = qp.sendRing.producer(); index == qp.sendRing.consumer() {
+		qp.backlog = 0
+	}
+	return index, qp.sends.head.Load()
+}
+
 // startSend clears a slot, in which the kernel keeps state, and begins a request.
 func (qp *queuePair) startSend(index, sequence uint32, e entry, flags work.Flags) (wqe *abi.RXESendWQE, body []byte) {
 	slot := qp.sendRing.slot(index)
 	wqe = abi.At[abi.RXESendWQE](slot, 0)
 	*wqe = abi.RXESendWQE{}
+	qp.backlog += requestWeight
 	wqe.WR.WRID = uint64(qp.sends.note(sequence, e))
 	wqe.WR.Opcode = opcodes[e.op]
 	wqe.WR.SendFlags = uint32(flags) // the kernel's bits are ours
@@ -100,8 +110,21 @@ func putArguments(wqe *abi.RXESendWQE, request *work.Send) {
 func (qp *queuePair) publish(index, sequence uint32) error {
 	qp.sends.head.Store(sequence)
 	qp.sendRing.produced(index)
-	if err := qp.driver.device.Ioctl(qp.doorbell); err != nil {
+	if err := qp.ringDoorbell(); err != nil {
 		return fmt.Errorf("the requests are queued, but the doorbell failed: %w", err)
 	}
 	return nil
+}
+
+// On 6.1 the doorbell runs the protocol for all that is queued, and a long call
+// that the scheduler didn't know of would hold up the collector. The weights are
+// in bytes.
+const (
+	requestWeight = 1 << 10
+	briefBacklog  = 8 << 10
+)
+
+func (qp *queuePair) ringDoorbell() error {
+	qp.doorbell.Brief = qp.backlog <= briefBacklog
+	return qp.driver.device.Ioctl(qp.doorbell)
 }

@@ -188,6 +188,21 @@ func TestBothEndsHearOfAFailure(t *testing.T) {
 	}
 }
 
+func TestAStreamAbandonedBeforeReceiveIsNoCleanEnd(t *testing.T) {
+	client, server := connect(t, small, small)
+	sent := background(func() error {
+		_, err := client.Send(t.Context(), &stream{size: 100})
+		return err
+	})
+	must(t, server.await(func() bool { return server.arrived[0].present }))
+	must(t, client.Close())
+	wantError(t, sent(), "use of closed")
+	wantError(t, server.await(func() bool { return false }), "the peer closed")
+	if _, err := server.Receive(t.Context(), io.Discard); !errors.Is(err, io.ErrUnexpectedEOF) {
+		t.Errorf("got %v", err)
+	}
+}
+
 func TestABuggyPeerEndsTheConn(t *testing.T) {
 	write := func(c *Conn, sequence uint32, length int) error {
 		c.mu.Lock()

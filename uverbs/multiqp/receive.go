@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 
 	"github.com/goverbs/goverbs/uverbs/multiqp/internal/wire"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -57,10 +58,17 @@ func (c *Conn) Receive(ctx context.Context, w io.Writer) (received int64, err er
 	switch {
 	case !errors.Is(err, errPeerClosed):
 		return received, failure("receive", err)
-	case received == 0:
+	case received == 0 && !c.holdsChunks():
 		return 0, io.EOF
 	}
 	return received, failure("receive", fmt.Errorf("%w after %d bytes: %w", err, received, io.ErrUnexpectedEOF))
+}
+
+// holdsChunks reports whether any have come that Receive has not taken.
+func (c *Conn) holdsChunks() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return slices.ContainsFunc(c.arrived, func(a arrival) bool { return a.present })
 }
 
 func (c *Conn) release(slot int, last bool) {

@@ -68,7 +68,13 @@ func Measure(ctx context.Context, conn *net.TCPConn, selector uverbs.Selector, p
 }
 
 func (c *client) setUp(ctx context.Context) error {
-	if err := c.create(uverbs.LocalWrite, spinTime, uverbs.QPConfig{SendDepth: c.plan.Depth, RecvDepth: -1}); err != nil {
+	// A full queue keeps the device busy while the client sleeps, and Soft-RoCE
+	// needs the core.
+	var spin time.Duration
+	if c.plan.Latency {
+		spin = latencySpin
+	}
+	if err := c.create(uverbs.LocalWrite, spin, uverbs.QPConfig{SendDepth: c.plan.Depth, RecvDepth: -1}); err != nil {
 		return err
 	}
 	if c.plan.Verb != Read {

@@ -20,8 +20,8 @@ const (
 	version      = 1
 	talkTimeout  = 30 * time.Second
 	maxTalkBytes = 1 << 20
-	// spinTime keeps a client from paying for sleep, which it is not measuring.
-	spinTime = 100 * time.Millisecond
+	// latencySpin keeps a client from paying for sleep, which it is not measuring.
+	latencySpin = 100 * time.Millisecond
 )
 
 // message is a line of JSON on the TCP connection. The client sends its plan

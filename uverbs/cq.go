@@ -180,7 +180,9 @@ func (cq *CQ) Wait(ctx context.Context, into []work.Completion) (n int, err erro
 		return 0, cq.context.failure("wait on a CQ", invalid("the slice has no room for a completion"))
 	}
 	if cq.spinner.Until(func() bool {
-		n, err = cq.Poll(into)
+		if n, err = cq.Poll(into); n == 0 && err == nil {
+			err = ctx.Err()
+		}
 		return n > 0 || err != nil
 	}) {
 		return n, err

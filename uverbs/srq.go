@@ -25,7 +25,8 @@ type SRQConfig struct {
 // its whole depth.
 //
 // A queue pair that is closed in the middle of a message takes that receive
-// with it. To get it back, move the queue pair to ERR and poll first.
+// with it. To get it back, move the queue pair to ERR and poll first;
+// Soft-RoCE on 6.12 keeps it even then.
 type SRQ struct {
 	life lifetime
 	pd   *PD
@@ -123,13 +124,13 @@ func (srq *SRQ) Config() SRQConfig {
 // SetLimit asks for one [EventSRQLimit] when fewer than limit receives are
 // left. The limit is 0 again after it.
 func (srq *SRQ) SetLimit(limit int) error {
-	c := srq.pd.context
-	return c.failure("set an SRQ's limit", use(func() error {
-		if err := inRange("the limit", limit, 0, srq.Config().Depth); err != nil {
-			return err
-		}
-		return srq.driver.SetLimit(limit)
-	}, &srq.life))
+	srq.mu.Lock()
+	defer srq.mu.Unlock()
+	err := cmp.Or(srq.refusal, inRange("the limit", limit, 0, srq.config.Depth))
+	if err == nil {
+		err = srq.driver.SetLimit(limit)
+	}
+	return srq.pd.context.failure("set an SRQ's limit", err)
 }
 
 // Limit asks the device for the limit that is set.

@@ -74,3 +74,11 @@ func TestChannelServesSeveralCQs(t *testing.T) {
 	_, err = b.qp.PostRecv([]work.Recv{{}})
 	wantError(t, err, net.ErrClosed)
 }
+
+func TestALongSpinEndsWithItsContext(t *testing.T) {
+	a, _ := newEnds(t)
+	ctx, cancel := context.WithTimeout(t.Context(), 5*time.Millisecond)
+	defer cancel()
+	_, err := must(a.context.CreateCQ(uverbs.CQConfig{Spin: time.Hour})).Wait(ctx, make([]work.Completion, 1))
+	wantError(t, err, context.DeadlineExceeded)
+}

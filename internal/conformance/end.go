@@ -160,6 +160,7 @@ func (e *end) failed(cq *uverbs.CQ, id uint64, accepted ...work.Status) {
 func (e *end) received(id uint64, offset int, payload []byte) work.Completion {
 	c := e.succeeded(e.recvCQ, id, work.OpRecv)
 	e.r.check(int(c.Length) == e.header+len(payload), "%d bytes were received, of %d", c.Length, e.header+len(payload))
+	e.r.check(e.header > 0 || c.Flags&work.HasGRH == 0, "a connected QP's receive claims a routing header")
 	e.undefined(offset, e.header)
 	e.holds(offset+e.header, payload)
 	return c

@@ -35,7 +35,7 @@ type CompletionFlags uint8
 
 // The completion flags.
 const (
-	HasGRH        CompletionFlags = 1 << 0 // the first GRHSize bytes hold a routing header
+	HasGRH        CompletionFlags = 1 << 0 // a datagram's first GRHSize bytes hold a routing header
 	HasImm        CompletionFlags = 1 << 1
 	ChecksumOK    CompletionFlags = 1 << 2 // the device checked the IP and TCP or UDP checksums
 	HasInvalidate CompletionFlags = 1 << 3

@@ -92,7 +92,10 @@ func (cq *completionQueue) decode(wc *abi.WC, c *work.Completion) (retired int, 
 	if wc.Opcode == abi.WCRecvRDMAWithImm {
 		c.Op = work.OpRecvWriteImm
 	}
-	c.Flags = work.CompletionFlags(wc.WCFlags) & (work.HasGRH | work.HasImm)
+	c.Flags = work.CompletionFlags(wc.WCFlags) & work.HasImm
+	if wc.SrcQP != 0 { // rxe claims a header for every message, but stores only a datagram's
+		c.Flags |= work.HasGRH
+	}
 	if c.Flags&work.HasImm != 0 {
 		c.Imm = binary.BigEndian.Uint32(wc.Ex[:])
 	} else if wc.WCFlags&abi.RXEWithInvalidate != 0 {

@@ -13,6 +13,7 @@ import (
 	"os/signal"
 	"path/filepath"
 	"regexp"
+	"slices"
 )
 
 func main() {
@@ -38,19 +39,17 @@ func run(wanted *regexp.Regexp, rounds int, raw, docs string) error {
 	if err := os.MkdirAll(raw, 0o750); err != nil {
 		return err
 	}
+	// What was measured is kept even if a later suite fails.
+	outputs, err := measure(ctx, slices.DeleteFunc(slices.Clone(suites), func(s suite) bool { return !wanted.MatchString(s.name) }), rounds)
+	for name, output := range outputs {
+		err = errors.Join(err, os.WriteFile(filepath.Join(raw, name+".txt"), output, 0o600))
+	}
+	if err != nil {
+		return err
+	}
 	results := samples{}
 	for _, s := range suites {
-		file := filepath.Join(raw, s.name+".txt")
-		if wanted.MatchString(s.name) {
-			output, err := s.run(ctx, rounds)
-			if err != nil {
-				return err
-			}
-			if err := os.WriteFile(file, output, 0o600); err != nil {
-				return err
-			}
-		}
-		output, err := os.ReadFile(file)
+		output, err := os.ReadFile(filepath.Join(raw, s.name+".txt"))
 		if errors.Is(err, fs.ErrNotExist) {
 			docs = "" // the page is written from a whole set only
 		} else if err != nil {

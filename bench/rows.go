@@ -5,11 +5,14 @@ import "slices"
 var once = []string{"-benchtime", "1x"}
 
 var suites = []suite{
+	{name: "mlx5", pkg: "internal/provider/mlx5", pattern: "PostPoll|Libmlx5", flags: []string{"-benchtime", "2000000x"}},
+	{name: "mlx5-cgo", pkg: "bench/mlx5cgo", pattern: "Cgo", flags: []string{"-benchtime", "2000000x"}},
 	{name: "shmipc", pkg: "shmipc", pattern: "RoundTrip|32Goroutines|InPlace", flags: []string{"-benchtime", "300ms"}},
 	{name: "shmipc-one-core", pkg: "shmipc", pattern: "RoundTrip/shmipc|RoundTrip/socket", flags: []string{"-benchtime", "300ms", "-exec", "taskset -c 0"}},
 	{name: "shmipc-idle", pkg: "shmipc", pattern: "Idle", flags: once},
 	{name: "rpc-layer", pkg: "rpc", pattern: "Layer", flags: []string{"-benchtime", "300ms", "-cpu", "1"}},
 	{name: "ring", pkg: "ringbuf", pattern: "HandOff", flags: []string{"-benchtime", "500ms"}},
+	{name: "ring-growth", pkg: "ringbuf", pattern: "RingGrowth", flags: []string{"-benchtime", "3x"}},
 
 	{name: "verbs-6.1", pkg: "cmd/rpctool", pattern: "Pingpong|Bandwidth", flags: once, kernel: "6.1"},
 	{name: "verbs-6.12", pkg: "cmd/rpctool", pattern: "Pingpong", flags: once, kernel: "6.12"},
@@ -22,7 +25,7 @@ var suites = []suite{
 var besidePeers = [3]string{"Work", "goverbs", "Peer"}
 
 var sections = []section{
-	{name: "native", heads: besidePeers, chart: "Native: times as fast as the peer", rows: slices.Concat(nativeRPCRows, shmipcRows, ringRows)},
+	{name: "native", heads: besidePeers, chart: "Native: times as fast as the peer", rows: slices.Concat(mlx5Rows("1", 1), mlx5Rows("16", 0.9), nativeRPCRows, shmipcRows, ringRows)},
 	{name: "emulated", heads: besidePeers, chart: "Emulated, on Soft-RoCE: times as fast as the peer", rows: slices.Concat(verbsRows, rpcRows, bulkRows)},
 	{name: "tails", heads: besidePeers, rows: tailRows},
 	{name: "growth", heads: [3]string{"Work", "At ten times", "Before"}, rows: growthRows},
@@ -44,6 +47,14 @@ func cost(work string, ours series, peerName string, peer series, unit string, g
 
 func rate(work string, ours series, peerName string, peer series, unit string, goal float64) row {
 	return row{work: work, ours: ours, peerName: peerName, peer: peer, unit: unit, goal: goal}
+}
+
+func mlx5Rows(batch string, goal float64) []row {
+	work, ours := "mlx5 post and poll, batch "+batch, series{"mlx5", "PostPoll/batch=" + batch, "ns/msg"}
+	return []row{
+		cost(work, ours, "libmlx5", series{"mlx5", "Libmlx5/batch=" + batch, "ns/msg"}, "ns", goal),
+		cost(work, ours, "libmlx5 through cgo", series{"mlx5-cgo", "Cgo/batch=" + batch, "ns/msg"}, "ns", 0),
+	}
 }
 
 var nativeRPCRows = []row{
@@ -128,8 +139,18 @@ func rpcGrowth(work, name string) []row {
 	}
 }
 
+func ringGrowth(work, name string) []row {
+	b := benchmark{"ring-growth", "RingGrowth/" + name}
+	return []row{
+		cost(work+": create, fill and empty", b.in("10x-ms"), "", b.in("ms"), "ms", 0),
+		cost(work+": memory", b.in("10x-MiB"), "", b.in("MiB"), "MiB", 0),
+	}
+}
+
 var growthRows = slices.Concat(
 	rpcGrowth("RPC, 4 to 40 connections", "conns=4to40"),
 	rpcGrowth("RPC, depth 32 to 320", "depth=32to320"),
 	rpcGrowth("RPC, 1 to 10 MiB", "size=1to10MiB"),
+	ringGrowth("Ring, 32 to 320 blocks", "blocks=32to320"),
+	ringGrowth("Ring, blocks of 413 to 4132 kB", "size=413to4132kB"),
 )

@@ -23,26 +23,38 @@ type suite struct {
 	kernel string
 }
 
-// run returns the benchmarks' output for all rounds. A guest boots once, since
-// its figures compare only within a boot, so each of its benchmarks measures all
-// its contenders. A native suite is run again for each round.
-func (s suite) run(ctx context.Context, rounds int) ([]byte, error) {
-	runs, count := rounds, 1
-	if s.kernel != "" {
-		runs, count = 1, rounds
+// measure returns each suite's output. Native suites take turns, a round at a
+// time. A guest boots once, since its figures compare only within a boot, so each
+// of its benchmarks measures all its contenders.
+func measure(ctx context.Context, suites []suite, rounds int) (map[string][]byte, error) {
+	outputs := map[string][]byte{}
+	for round := range rounds {
+		for _, s := range suites {
+			count := 1
+			if s.kernel != "" {
+				if count = rounds; round < rounds-1 {
+					continue
+				}
+			}
+			output, err := s.run(ctx, count)
+			if err != nil {
+				return outputs, fmt.Errorf("suite %s: %w", s.name, err)
+			}
+			outputs[s.name] = append(outputs[s.name], output...)
+		}
 	}
+	return outputs, nil
+}
+
+func (s suite) run(ctx context.Context, count int) ([]byte, error) {
+	args := append([]string{"test", module + s.pkg, "-run", "^$", "-bench", s.pattern, "-count", strconv.Itoa(count), "-timeout", "1h"}, s.flags...)
+	cmd := exec.CommandContext(ctx, "go", args...)
+	if cmd.Dir = ".."; strings.HasPrefix(s.pkg, "bench/") {
+		cmd.Dir = "."
+	}
+	cmd.Env = append(os.Environ(), "GOVERBS_KERNEL="+s.kernel)
 	var output bytes.Buffer
-	for range runs {
-		args := append([]string{"test", module + s.pkg, "-run", "^$", "-bench", s.pattern, "-count", strconv.Itoa(count), "-timeout", "1h"}, s.flags...)
-		cmd := exec.CommandContext(ctx, "go", args...)
-		if cmd.Dir = ".."; strings.HasPrefix(s.pkg, "bench/") {
-			cmd.Dir = "."
-		}
-		cmd.Env = append(os.Environ(), "GOVERBS_KERNEL="+s.kernel)
-		cmd.Stdout, cmd.Stderr = io.MultiWriter(&output, os.Stderr), os.Stderr
-		if err := cmd.Run(); err != nil {
-			return nil, fmt.Errorf("suite %s: %w", s.name, err)
-		}
-	}
-	return output.Bytes(), nil
+	cmd.Stdout, cmd.Stderr = io.MultiWriter(&output, os.Stderr), os.Stderr
+	err := cmd.Run()
+	return output.Bytes(), err
 }

@@ -23,6 +23,7 @@ import (
 // in a test that is not parallel.
 func CheckLeaks(t testing.TB) {
 	t.Helper()
+	time.Sleep(time.Nanosecond) // The first timer makes the runtime open its poller's descriptors.
 	goroutines := goleak.IgnoreCurrent()
 	before, err := holdings()
 	must(t, err)

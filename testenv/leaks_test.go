@@ -46,6 +46,11 @@ func TestLeaksAreFound(t *testing.T) {
 	}
 }
 
+// Without -test.timeout, nothing has started the runtime's poller before the test.
+func TestTheRuntimesPollerIsNoLeak(t *testing.T) {
+	Run(t, Command{Path: "/proc/self/exe", Args: []string{"-test.run=^TestSignals$"}})
+}
+
 // leakVerbs holds a registration on the first device until t ends.
 func leakVerbs(t *testing.T) {
 	a, _ := Devices()

@@ -147,6 +147,11 @@ func runSelf(ctx context.Context, cfg guest.Config, limit time.Duration, args []
 			return 0, err
 		}
 	}
+	for _, path := range append([]string{self, cfg.Dir}, cfg.Writable...) {
+		if resolved, _ := filepath.EvalSymlinks(path); strings.HasPrefix(resolved, "/run/") || strings.HasPrefix(resolved, "/dev/") {
+			return 0, fmt.Errorf("the guest has its own /run and /dev, and so can't see %s: move it, or set TMPDIR=/tmp", resolved)
+		}
+	}
 	slices.Sort(cfg.Writable)
 	cfg.Writable = slices.Compact(cfg.Writable)
 	cfg.Args = append([]string{self}, args...)

@@ -42,6 +42,11 @@ func TestGoTestPassesThrough(t *testing.T) {
 	if got := run(t, filepath.Join(dir, "sample.test"), "-test.run=Fails"); got.status != 1 || !strings.Contains(got.stdout, "as it should") {
 		t.Errorf("a failing test gives %+v", got)
 	}
+	corpus := filepath.Join(dir, "corpus")
+	got = run(t, filepath.Join(dir, "sample.test"), "-test.run=^$", "-test.fuzz=Double", "-test.fuzztime=20x", "-test.parallel=1", "-test.fuzzcachedir="+corpus)
+	if _, err := os.Stat(corpus); err != nil || got.status != 0 || !strings.Contains(got.stderr, "execs: 20") {
+		t.Errorf("fuzzing gives %+v, %v", got, err)
+	}
 }
 
 func TestCommand(t *testing.T) {
@@ -70,6 +75,12 @@ func TestCommand(t *testing.T) {
 	t.Run("input", func(t *testing.T) {
 		got := run(t, "sh", "-c", `seq 100000 | "$0" cksum; seq 100000 | cksum`, testenv)
 		if sums := strings.Split(got.stdout, "\n"); len(sums) != 3 || sums[0] != sums[1] {
+			t.Errorf("got %+v", got)
+		}
+	})
+
+	t.Run("hidden folder", func(t *testing.T) {
+		if got := run(t, testenv, "-w", "/dev/shm", "true"); got.status != 1 || !strings.Contains(got.stderr, "can't see") {
 			t.Errorf("got %+v", got)
 		}
 	})

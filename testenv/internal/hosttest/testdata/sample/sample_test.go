@@ -22,3 +22,11 @@ func BenchmarkDouble(b *testing.B) {
 		double(2)
 	}
 }
+
+func FuzzDouble(f *testing.F) {
+	f.Fuzz(func(t *testing.T, n int) {
+		if double(n) != n+n {
+			t.Error(n)
+		}
+	})
+}

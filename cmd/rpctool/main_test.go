@@ -2,6 +2,10 @@ package main
 
 import (
 	"encoding/json"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -86,6 +90,9 @@ func TestCompletion(t *testing.T) {
 func TestEveryCommandHasHelp(t *testing.T) {
 	var check func(cmd *cobra.Command)
 	check = func(cmd *cobra.Command) {
+		if cmd.Name() == "completion" { // cobra's own
+			return
+		}
 		if cmd.Short == "" || !cmd.HasSubCommands() && !strings.Contains(cmd.Example, cmd.CommandPath()) {
 			t.Errorf("%s lacks a summary or an example", cmd.CommandPath())
 		}
@@ -94,4 +101,48 @@ func TestEveryCommandHasHelp(t *testing.T) {
 		}
 	}
 	check(root)
+}
+
+// Every command is on rpctool's page, and every example, there, on other pages
+// and in the help, has only commands and flags that exist.
+func TestDocsAndExamplesAgreeWithTheCommands(t *testing.T) {
+	reference, err := os.ReadFile("../../docs/rpctool.md")
+	if err != nil {
+		t.Fatal(err)
+	}
+	var examples strings.Builder
+	pages, _ := filepath.Glob("../../docs/*.md")
+	for _, page := range append(pages, "../../README.md") {
+		text, err := os.ReadFile(page)
+		if err != nil {
+			t.Fatal(err)
+		}
+		for _, block := range regexp.MustCompile("(?s)```sh\n.*?```").FindAll(text, -1) {
+			examples.Write(block)
+		}
+	}
+	root.InitDefaultCompletionCmd()
+	for queue := root.Commands(); len(queue) > 0; queue = queue[1:] {
+		cmd := queue[0]
+		if cmd.Name() == "completion" {
+			continue
+		}
+		queue = append(slices.Clip(queue), cmd.Commands()...)
+		examples.WriteString("\n" + cmd.Example + "\n")
+		if name := strings.TrimPrefix(cmd.CommandPath(), "rpctool "); !strings.Contains(string(reference), "`"+name) {
+			t.Errorf("docs/rpctool.md lacks %s", name)
+		}
+	}
+	for _, example := range regexp.MustCompile(`(?m)^ *rpctool ([^#<>|&\n]*)`).FindAllStringSubmatch(examples.String(), -1) {
+		cmd, words, err := root.Find(strings.Fields(example[1]))
+		if err == nil {
+			err = cmd.ParseFlags(words)
+		}
+		if err == nil {
+			err = cmd.ValidateArgs(cmd.Flags().Args())
+		}
+		if err != nil || cmd.HasSubCommands() {
+			t.Errorf("%s is no whole command: %v", example[0], err)
+		}
+	}
 }

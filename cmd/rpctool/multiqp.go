@@ -1,7 +1,6 @@
 package main
 
 import (
-	"bytes"
 	"context"
 	"fmt"
 	"io"
@@ -22,6 +21,23 @@ type multiqpRun struct {
 	config  multiqp.Config
 	address string
 	file    string
+	asJSON  *bool
+}
+
+type transferReport struct {
+	Bytes   int64      `json:"bytes"`
+	Seconds float64    `json:"seconds"`
+	MBPerS  float64    `json:"mb_per_s"`
+	Device  string     `json:"device"`
+	MTU     int        `json:"mtu"`
+	QPs     []qpReport `json:"qps"`
+}
+
+type qpReport struct {
+	Number    uint32 `json:"number"`
+	FlowLabel uint32 `json:"flow_label"`
+	Bytes     uint64 `json:"bytes"`
+	Error     string `json:"error,omitempty"`
 }
 
 func init() {
@@ -72,7 +88,7 @@ if they are left out or given as "auto".`,
 }
 
 func multiqpFlags(cmd *cobra.Command, fileUsage string) *multiqpRun {
-	run := new(multiqpRun)
+	run := &multiqpRun{asJSON: jsonFlag(cmd)}
 	cmd.Flags().StringVar(&run.file, "file", "", fileUsage)
 	cmd.Flags().DurationVar(&run.config.Timeout, "timeout", 10*time.Second, "how long the handshake, and the exchange, may take")
 	return run
@@ -120,26 +136,32 @@ func (r *multiqpRun) serve(ctx context.Context) error {
 	}); err != nil {
 		return err
 	}
-	printMessages(requests)
-	return nil
+	return r.printMessages(requests)
 }
 
 func (r *multiqpRun) exchange(ctx context.Context) error {
 	answers, err := multiqp.Exchange(ctx, r.address, r.config, func(qp int) []byte {
 		return fmt.Appendf(nil, "Hello from the goverbs client, on QP %d", qp)
 	})
-	if err == nil {
-		printMessages(answers)
+	if err != nil {
+		return err
 	}
-	return err
+	return r.printMessages(answers)
 }
 
-func printMessages(messages [][]byte) {
+func (r *multiqpRun) printMessages(messages [][]byte) error {
+	texts := make([]string, len(messages))
 	for qp, message := range messages {
-		text, _, _ := bytes.Cut(message, []byte{0})
-		fmt.Printf("QP %d received %d bytes: %s\n", qp, len(message), cli.Safe(string(text)))
+		texts[qp], _, _ = strings.Cut(string(message), "\x00")
 	}
-	fmt.Printf("RDMA data transfer complete, on %d QPs\n", len(messages))
+	if *r.asJSON {
+		return cli.JSON(os.Stdout, map[string][]string{"received": texts})
+	}
+	for qp, text := range texts {
+		fmt.Printf("QP %d received %d bytes: %s\n", qp, len(messages[qp]), cli.Safe(text))
+	}
+	_, err := fmt.Printf("RDMA data transfer complete, on %d QPs\n", len(messages))
+	return err
 }
 
 // sendFile succeeds only on the server's receipt: an empty stream, which it
@@ -171,7 +193,7 @@ func (r *multiqpRun) sendFile(ctx context.Context) error {
 	if _, err := conn.Receive(ctx, io.Discard); err != nil {
 		return fmt.Errorf("the server did not confirm that it has stored the file: %w", err)
 	}
-	return printTransfer("sent", size, time.Since(start), conn.Stats())
+	return r.printTransfer("sent", size, time.Since(start), conn.Stats())
 }
 
 func (r *multiqpRun) receiveFile(ctx context.Context, listener *multiqp.Listener) error {
@@ -200,10 +222,23 @@ func (r *multiqpRun) receiveFile(ctx context.Context, listener *multiqp.Listener
 	if _, err := conn.Send(ctx, strings.NewReader("")); err != nil {
 		return fmt.Errorf("the file is stored, but the client has not heard so: %w", err)
 	}
-	return printTransfer("received", size, time.Since(start), conn.Stats())
+	return r.printTransfer("received", size, time.Since(start), conn.Stats())
 }
 
-func printTransfer(done string, size int64, elapsed time.Duration, stats multiqp.Stats) error {
+func (r *multiqpRun) printTransfer(done string, size int64, elapsed time.Duration, stats multiqp.Stats) error {
+	if *r.asJSON {
+		report := transferReport{
+			Bytes: size, Seconds: elapsed.Seconds(), MBPerS: float64(size) / 1e6 / elapsed.Seconds(),
+			Device: stats.Address.Device, MTU: int(stats.MTU), QPs: make([]qpReport, len(stats.QPs)),
+		}
+		for i, qp := range stats.QPs {
+			report.QPs[i] = qpReport{Number: qp.Number, FlowLabel: qp.FlowLabel, Bytes: qp.BytesSent + qp.BytesReceived}
+			if qp.Err != nil {
+				report.QPs[i].Error = qp.Err.Error()
+			}
+		}
+		return cli.JSON(os.Stdout, report)
+	}
 	fmt.Printf("%s %d bytes in %s, %s, on %s with an MTU of %d\n",
 		done, size, cli.Latency(elapsed), cli.Rate(float64(size)/elapsed.Seconds()), describeAddress(stats.Address), stats.MTU)
 	table := cli.NewTable(">QP", ">NUMBER", ">FLOW LABEL", ">CARRIED", "STATE")

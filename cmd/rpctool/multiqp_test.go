@@ -73,14 +73,16 @@ func TestMultiqpFile(t *testing.T) {
 	if err := os.WriteFile(from, data, 0o644); err != nil {
 		t.Fatal(err)
 	}
-	server, _ := startServer(t, "multiqp", "server", "--file", to)
+	server, _ := startServer(t, "multiqp", "server", "--file", to, "--json")
 	output := runTool(t, "multiqp", "client", b.IPv4.String(), a.Name, "--file", from).Stdout
 	if got, err := os.ReadFile(to); err != nil || !bytes.Equal(got, data) {
 		t.Errorf("%d bytes arrived: %v", len(got), err)
 	}
-	output += peertools.Output(t, server)
-	if strings.Count(output, fmt.Sprint(len(data), " bytes")) != 2 || strings.Count(output, "working") != 8 || !strings.Contains(output, b.Name) {
-		t.Errorf("they printed:\n%s", output)
+	if !strings.Contains(output, fmt.Sprint(len(data), " bytes")) || strings.Count(output, "working") != 4 {
+		t.Errorf("the client printed:\n%s", output)
+	}
+	if r := decode[transferReport](t, peertools.Output(t, server)); r.Bytes != int64(len(data)) || r.Device != b.Name || len(r.QPs) != 4 || r.QPs[0].Error != "" {
+		t.Errorf("the server reported %+v", r)
 	}
 }
 

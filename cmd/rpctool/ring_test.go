@@ -64,10 +64,12 @@ func TestRingFullDiskAndSIGTERM(t *testing.T) {
 	runTool(t, "ring", "fromdisk", "-k", key, ringtest.WriteFile(t, "SOURCE Vela\n", data))
 	wantFailure(t, 1, "no space left on device; block 2 and all after it remain", "ring", "todisk", "-k", key, "-D", small)
 
-	disk, _ := startServer(t, "ring", "todisk", "-k", key, "-D", large)
+	disk, _ := startServer(t, "ring", "todisk", "-k", key, "-D", large, "--json")
 	disk.WaitFor(".dada")
 	disk.Signal(syscall.SIGTERM)
-	wantRingSuccess(t, disk)
+	if file := decode[fileReport](t, wantRingSuccess(t, disk).Stdout); filepath.Dir(file.File) != large || file.Bytes == 0 {
+		t.Errorf("todisk reported %+v", file)
+	}
 	_, first := ringtest.ReadFiles(t, small)
 	_, second := ringtest.ReadFiles(t, large)
 	ringtest.Equal(t, append(first, second...), data)

@@ -31,19 +31,32 @@ files, and the next todisk goes on with the rest.`,
 	flags.StringVarP(&cfg.Dir, "dir", "D", ".", "the `directory` for the files")
 	flags.BoolVarP(&cfg.Single, "single", "s", false, "exit after one observation")
 	flags.BoolVarP(&cfg.Direct, "direct", "o", false, "write with O_DIRECT")
+	asJSON := cmd.Flags().Bool("json", false, "print a JSON object for each file")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		cfg.OnFile = func(name string, size int64) { printFile(fileReport{name, size}, *asJSON) }
 		return withRing(*key, func(ring *ringbuf.Ring) error { return ringToDisk(cmd.Context(), ring, cfg) })
 	}
 	ringCommand.AddCommand(cmd)
 }
 
-func ringToDisk(ctx context.Context, ring *ringbuf.Ring, cfg dada.DiskConfig) error {
-	cfg.OnFile = func(name string, _ int64) {
-		if cli.IsTerminal(os.Stdout) {
-			name = "\r\x1b[K" + cli.Safe(name) // over the progress bar
-		}
-		fmt.Println(name)
+type fileReport struct {
+	File  string `json:"file"`
+	Bytes int64  `json:"bytes"`
+}
+
+func printFile(report fileReport, asJSON bool) {
+	if cli.IsTerminal(os.Stdout) {
+		fmt.Print("\r\x1b[K") // over the progress bar
+		report.File = cli.Safe(report.File)
 	}
+	if asJSON {
+		_ = cli.JSON(os.Stdout, report) // The data is safe, whoever listens.
+	} else {
+		fmt.Println(report.File)
+	}
+}
+
+func ringToDisk(ctx context.Context, ring *ringbuf.Ring, cfg dada.DiskConfig) error {
 	noteWaitForLock(ring, false)
 	writer, err := dada.StartDiskWriter(ctx, ring, cfg)
 	if errors.Is(err, context.Canceled) {

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -24,6 +25,7 @@ type rpingFlags struct {
 	port                                uint16
 	size                                cli.Size
 	options                             rping.Options
+	asJSON                              *bool
 }
 
 func init() {
@@ -37,7 +39,7 @@ server needs the client's -S.`,
 		Args:    cobra.NoArgs,
 		GroupID: groupVerbs,
 	}
-	f := rpingFlags{size: rping.DefaultSize}
+	f := rpingFlags{size: rping.DefaultSize, asJSON: jsonFlag(cmd)}
 	flags := cmd.Flags()
 	flags.BoolVarP(&f.server, "server", "s", false, "be the server")
 	flags.BoolVarP(&f.client, "client", "c", false, "be the client")
@@ -57,6 +59,8 @@ server needs the client's -S.`,
 			return cli.Usagef("a client needs the server's address: -a ADDR")
 		case f.size < rping.MinSize || f.size > rping.MaxSize:
 			return cli.Usagef("-S %d is outside %d to %d", int64(f.size), rping.MinSize, rping.MaxSize)
+		case *f.asJSON && (f.server || f.verbose):
+			return cli.Usagef("--json is for a client without -v")
 		case f.options.Count < 0:
 			return cli.Usagef("-C %d is negative", f.options.Count)
 		}
@@ -95,8 +99,11 @@ func (f *rpingFlags) ping(ctx context.Context, address string) (err error) {
 			fmt.Println("ping data:", cli.Safe(string(text)))
 		}
 	})
-	if rounds > 1 {
-		fmt.Fprintf(os.Stderr, "%d rounds with %s, %s each\n", rounds, conn.RemoteAddr(), cli.Latency(last.Sub(first)/time.Duration(rounds-1)))
+	mean := last.Sub(first) / time.Duration(max(rounds-1, 1))
+	if *f.asJSON {
+		err = cmp.Or(cli.JSON(os.Stdout, map[string]float64{"rounds": float64(rounds), "mean_us": cli.Micros(mean)}), err)
+	} else if rounds > 1 {
+		fmt.Fprintf(os.Stderr, "%d rounds with %s, %s each\n", rounds, conn.RemoteAddr(), cli.Latency(mean))
 	}
 	return err
 }

@@ -41,7 +41,10 @@ func TestRpingFromTheLargerMTU(t *testing.T) {
 	a, b := testenv.Devices()
 	b.SetMTU(t, 1500)
 	server, address := startServer(t, "rping", "-s", "-P", "-a", b.IPv4.String(), "-p", "0")
-	runTool(t, append([]string{"rping"}, rpingClientArgs(address, a.IPv4, "-C", "2", "-S", "20K")...)...)
+	output := runTool(t, append([]string{"rping"}, rpingClientArgs(address, a.IPv4, "-C", "2", "-S", "20K", "-v=false", "--json")...)...).Stdout
+	if report := decode[map[string]float64](t, output); report["rounds"] != 2 || report["mean_us"] == 0 {
+		t.Errorf("the client reported %s", output)
+	}
 	if server.Signal(syscall.SIGTERM); server.Wait().Status != 0 {
 		t.Error("the server didn't stop cleanly")
 	}

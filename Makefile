@@ -54,6 +54,9 @@ GUEST_PACKAGES = $(call slowest_first,$(filter $(IN_GUEST),$(call folders,$(TEST
 NATIVE_PACKAGES = $(call slowest_first,$(filter-out $(IN_GUEST),$(call folders,$(TESTED),.)))
 BENCH_PACKAGES = $(patsubst bench/%,%,$(call folders,$(TESTED),bench/.))
 
+# These tests only run other programs, in which the race detector sees nothing.
+NO_RACE := ./cmd/rpctool ./internal/release ./testenv/internal/hosttest ./examples/shmipc
+
 # Packages that share a named device would meet on its ports.
 GO_TEST := go test -vet=off $(if $(GOVERBS_DEVICE),-p 1)
 # $(call on_kernels,KERNELS,ARGUMENTS) goes on after a kernel that fails.
@@ -96,7 +99,7 @@ compile: testenv
 	@$(DONE)
 
 compile-race: compile packages
-	@CGO_ENABLED=1 $(SOON) go list -race -export -test ./... >/dev/null
+	@CGO_ENABLED=1 $(SOON) go list -race -export -test $(filter-out $(NO_RACE),$(GUEST_PACKAGES) $(NATIVE_PACKAGES)) >/dev/null
 	@$(DONE)
 
 OTHER_ARCH = $(filter-out $(shell go env GOHOSTARCH),amd64 arm64)
@@ -118,9 +121,11 @@ lint: compile packages $(filter /%,$(LINT))
 	@cd bench && CGO_ENABLED=1 $(IDLE) $(LINT) run --config ../.golangci.yml ./...
 	@$(DONE)
 
+# Most of its linters never run here, so they are compiled without optimisation.
 %/golangci-lint: | compile
 	@echo "building golangci-lint $(LINT_VERSION) into $(@D)"
-	@GOBIN=$(@D) $(IDLE) go install -ldflags '-s -w' github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$(LINT_VERSION) 2>&1 | sed '/^go: downloading/d'
+	@GOBIN=$(@D) $(IDLE) go install -ldflags '-s -w' -gcflags 'github.com/...=-N -l -dwarf=false' \
+		github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$(LINT_VERSION) 2>&1 | sed '/^go: downloading/d'
 
 test-guest: compile setup
 	@$(call on_kernels,$(KERNELS),$(GUEST_PACKAGES))
@@ -133,15 +138,15 @@ test-native: compile-cross setup
 	@$(DONE)
 
 test-race: compile-race setup
-	@export CGO_ENABLED=1; failed=0; $(IN_TURN) $(GO_TEST) -race -short $(NATIVE_PACKAGES) || failed=1; \
-		($(call on_kernels,$(RACE_KERNELS),-race -short $(GUEST_PACKAGES))) && exit $$failed
+	@export CGO_ENABLED=1; failed=0; $(IN_TURN) $(GO_TEST) -race -short $(filter-out $(NO_RACE),$(NATIVE_PACKAGES)) || failed=1; \
+		($(call on_kernels,$(RACE_KERNELS),-race -short $(filter-out $(NO_RACE),$(GUEST_PACKAGES)))) && exit $$failed
 	@$(DONE)
 
 soak: compile setup
 	@export GOVERBS_SOAK=1; $(call on_kernels,$(KERNELS),-p 1 -v -timeout 3h -run '^TestSoak' $(call folders,^func TestSoak,.))
 
 fuzz: compile setup
-	@grep -ro --include='*_test.go' '^func Fuzz[A-Za-z0-9_]*' . | while IFS=': ' read -r file _ target; do \
+	@grep -ro --include='*_test.go' --exclude-dir=testdata '^func Fuzz[A-Za-z0-9_]*' . | while IFS=': ' read -r file _ target; do \
 		echo "== $$target in $${file%/*}"; \
 		(cd $${file%/*} && $(IN_TURN) $(GO_TEST) -run '^$$' -fuzz "^$$target$$" -fuzztime $(FUZZTIME) </dev/null); \
 	done

@@ -143,3 +143,16 @@ func TestResetDropsRequestsAndAllowsANewConnection(t *testing.T) {
 	}
 	check(t, a.cq.Resize(1)) // refused if any room had been lost
 }
+
+func TestReceivePostedAfterAFailureThatLeftNoCompletionIsFlushedWithASend(t *testing.T) {
+	a, b := newPair(t, uverbs.QPConfig{})
+	if status := a.write("denied", work.Remote{Length: 8, Key: b.mr.Remote(0, 8).Key}); status != work.RemoteAccess {
+		t.Fatalf("the write gave %s", status.String())
+	}
+	testenv.Eventually(t, "the error state", func() bool { return must(b.qp.Query()).State == uverbs.StateError })
+	b.recv(1)
+	b.send(2, "too late")
+	if first, second := b.next(), b.next(); first.Status != work.Flushed || second.Status != work.Flushed || first.ID+second.ID != 3 {
+		t.Errorf("got %+v and %+v", first, second)
+	}
+}

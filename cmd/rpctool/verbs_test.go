@@ -113,6 +113,11 @@ func TestVerbsCommandsRefuseAndStop(t *testing.T) {
 	if r := server.Wait(); r.Status != 1 {
 		t.Errorf("the server ended with status %d", r.Status)
 	}
+	server, port = startOnFreePort(t, "perf", "read")
+	wantFailure(t, 1, "the peer is no pingpong program", "pingpong", "localhost", "-p", port)
+	if r := server.Wait(); r.Status != 1 || !strings.Contains(r.Stderr, "the peer is no rpctool perf") {
+		t.Errorf("the server gave %+v", r)
+	}
 	server, _ = startOnFreePort(t, "pingpong")
 	server.Signal(syscall.SIGTERM)
 	peertools.Output(t, server)

@@ -69,8 +69,9 @@ func (e *end) tell(ctx context.Context, m message) error {
 
 func (e *end) hear(ctx context.Context, timeout time.Duration) (m message, err error) {
 	var syntax *json.SyntaxError
+	var shape *json.UnmarshalTypeError
 	switch err = sideband.Talk(ctx, e.conn, timeout, func() error { return e.decoder.Decode(&m) }); {
-	case errors.As(err, &syntax), err == nil && m.Version != version:
+	case errors.As(err, &syntax), errors.As(err, &shape), err == nil && m.Version != version:
 		return m, fmt.Errorf("the peer is no rpctool perf of protocol version %d", version)
 	case err == nil && m.Error != "":
 		return m, fmt.Errorf("the peer failed: %s", m.Error)

@@ -81,6 +81,10 @@ func (e *end) create() error {
 	} else if e.MTU > e.Local.MTU {
 		return fmt.Errorf("an MTU of %d exceeds that of %s, which is %d", e.MTU, e.Local.Device, e.Local.MTU)
 	}
+	if attr := e.device.Attr(); e.RecvDepth > min(attr.MaxQPDepth, attr.MaxCQEntries-1) {
+		return fmt.Errorf("a receive depth of %d exceeds that of %s, which is %d",
+			e.RecvDepth, e.Local.Device, min(attr.MaxQPDepth, attr.MaxCQEntries-1))
+	}
 	pd, err := e.device.AllocPD()
 	if err != nil {
 		return err

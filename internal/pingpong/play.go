@@ -39,7 +39,7 @@ func (e *end) play(ctx context.Context) error {
 		for i := range completions[:n] {
 			c := &completions[i]
 			if c.Status != work.Success {
-				return fmt.Errorf("after %d round trips: %w", got, c.Err())
+				return fmt.Errorf("after %d round trips (both ends need the same size, MTU and count): %w", got, c.Err())
 			}
 			if c.Op != work.OpRecv {
 				sent++

@@ -35,7 +35,8 @@ type EndpointConfig struct {
 	// A connection needs at least 7. Default 16384.
 	MetadataPoolCapacity int `json:"metadata_memory_pool_capacity"`
 	// MetadataBlockSize is the size of those blocks in bytes. A message that
-	// fits one at both ends travels in a Send. Default 8192.
+	// fits one at both ends travels in a Send. The default, 9216, has room for
+	// a payload of 8 KiB or two of 4 KiB, and for seven blocks in 64 KiB.
 	MetadataBlockSize int `json:"metadata_memory_pool_element_size_byte"`
 	// DataPoolCapacity is the number of blocks for RDMA Reads. Default 16384.
 	DataPoolCapacity int `json:"data_memory_pool_capacity"`
@@ -211,7 +212,7 @@ func (c Config) WithDefaults() Config {
 func (e *EndpointConfig) setDefaults() {
 	e.PollBatchSize = cmp.Or(e.PollBatchSize, 32)
 	e.MetadataPoolCapacity = cmp.Or(e.MetadataPoolCapacity, 16384)
-	e.MetadataBlockSize = cmp.Or(e.MetadataBlockSize, 8192)
+	e.MetadataBlockSize = cmp.Or(e.MetadataBlockSize, 9216)
 	e.DataPoolCapacity = cmp.Or(e.DataPoolCapacity, 16384)
 	e.DataBlockSize = cmp.Or(e.DataBlockSize, 8192)
 	e.Receives = cmp.Or(e.Receives, 32)

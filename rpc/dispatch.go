@@ -18,11 +18,11 @@ type dispatcher struct {
 	handlerClaim claim
 	claiming     bool // handlerClaim is queued at the gate
 
-	inline      *serverCall // what the driver is running
-	inlineRuns  uint64
-	watchedRuns uint64 // inlineRuns when the watchdog last looked
-	watchdog    *time.Timer
-	watching    bool
+	inline   *serverCall // what the driver is running
+	batches  uint64      // of inline runs, begun so far
+	watched  uint64      // batches when the watchdog last looked
+	watchdog *time.Timer
+	watching bool
 }
 
 // drive is the connection's goroutine.
@@ -110,6 +110,7 @@ func (c *serverConn) runQuick() (stillDriver bool) {
 	const maxRuns = 64
 	m, runs, start := (*c.ready.at(0)).method, 0, now()
 	c.clock = start
+	c.batches++
 	defer c.server.handlers.release(&c.handlerShare, 1)
 	for runs < maxRuns && c.ready.len() > 0 && (*c.ready.at(0)).method == m && !c.clogged() {
 		if call := c.next(); call != nil && !c.runInline(call) {
@@ -125,7 +126,6 @@ func (c *serverConn) runQuick() (stillDriver bool) {
 func (c *serverConn) runInline(call *serverCall) (stillDriver bool) {
 	c.watch()
 	c.inline = call
-	c.inlineRuns++
 	c.mu.Unlock()
 	returned := false
 	defer func() {
@@ -172,7 +172,7 @@ func (c *serverConn) watch() {
 	if c.watching {
 		return
 	}
-	c.watching, c.watchedRuns = true, c.inlineRuns
+	c.watching, c.watched = true, c.batches
 	if c.watchdog == nil {
 		c.watchdog = time.AfterFunc(watchdogInterval, c.checkDriver)
 	} else {
@@ -180,12 +180,13 @@ func (c *serverConn) watch() {
 	}
 }
 
-// checkDriver is the watchdog. It stops when nothing runs on the driver.
+// checkDriver is the watchdog. It times whole batches, since many runs that are
+// a little slow do the harm of one that blocks. It stops when none is begun.
 func (c *serverConn) checkDriver() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.watching = false
-	if c.inlineRuns != c.watchedRuns {
+	if c.batches != c.watched {
 		c.watch()
 	} else if c.inline != nil {
 		c.replaceDriver()

@@ -82,15 +82,21 @@ type method struct {
 	handler Handler
 
 	// A method that has been quick lately runs on the goroutine that polls its
-	// connection. probation counts the quick runs that it needs before that.
+	// connection. probation counts the quick runs that it needs before that,
+	// and below zero, those that it has in hand.
 	probation atomic.Int32
 }
 
 const (
 	quickHandler = 20 * time.Microsecond
+	slowHandler  = time.Millisecond
 
-	shortProbation = 8    // at first, and after a run that was not quick
+	shortProbation = 8    // at first, and after a slow run
 	longProbation  = 4096 // after one that held up its connection
+
+	// A run between quick and slow may only have been interrupted. It uses up
+	// this many quick ones, of at most shortProbation in hand.
+	lapse = 4
 )
 
 func (m *method) quick() bool { return m.probation.Load() <= 0 }
@@ -102,9 +108,12 @@ func (m *method) demote(probation int32) {
 }
 
 func (m *method) observe(took time.Duration) {
-	if took > quickHandler {
+	switch probation := m.probation.Load(); {
+	case took > slowHandler:
 		m.demote(shortProbation)
-	} else if !m.quick() {
+	case took > quickHandler:
+		m.demote(min(probation+lapse, shortProbation))
+	case probation > -shortProbation:
 		m.probation.Add(-1)
 	}
 }

@@ -24,6 +24,9 @@ const (
 	// softwareSpin outlasts a round trip to a peer that has to be woken, under
 	// emulation too. With less, two ends that have both slept never recover.
 	softwareSpin = 2 * time.Millisecond
+	// softwareHold outlasts a round trip to a peer that is polling. A yield
+	// wakes another thread, which takes a processor from the peer or the kernel.
+	softwareHold = 125 * time.Microsecond
 	// softwareBulk is so many bytes on their way that spinning would only take
 	// the processor from the kernel.
 	softwareBulk = 128 << 10
@@ -122,6 +125,7 @@ func (c *conn) agree(peer hello, calls int) {
 	c.maxReadBytes, c.spinner.Budget = maxReads*chunkSize, cmp.Or(time.Duration(e.rdma.Spin), spin.DefaultBudget)
 	if c.software {
 		c.maxReadBytes, c.spinner.Budget = softwareReadPackets*c.info.MTU, cmp.Or(time.Duration(e.rdma.Spin), softwareSpin)
+		c.spinner.Hold = softwareHold
 	}
 	c.info.Receives, c.info.PeerReceives = c.receives, c.peerReceives
 	c.info.PacketSize, c.info.MaxCalls, c.info.MaxMessageSize = c.packetSize, c.maxCalls, c.maxMessage

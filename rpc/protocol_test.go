@@ -13,6 +13,7 @@ import (
 	"reflect"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 )
@@ -203,6 +204,61 @@ func TestSilentPeer(t *testing.T) {
 	must(t, errors.Join(peer.close(), s.Close()))
 	if stats := s.Stats(); stats.ConnectionFailures != 1 || stats.Sends == 0 {
 		t.Errorf("an idle, silent client was not pinged and dropped: %+v", stats)
+	}
+}
+
+// A quick method whose calls become a little slow, each too short for the
+// watchdog, must not run a whole packet of them one after the other.
+func TestManySlowishCallsLeaveTheDriver(t *testing.T) {
+	s, url := echoServer(t, "mem://test:0", strictConfig)
+	var running, ran atomic.Int32
+	var overlapped atomic.Bool
+	s.Handle("nap", func(context.Context, *Request) ([]byte, error) {
+		if running.Add(1) > 1 {
+			overlapped.Store(true)
+		}
+		time.Sleep(watchdogInterval / 2)
+		running.Add(-1)
+		ran.Add(1)
+		return nil, nil
+	})
+	var requests [][]byte
+	for id := range uint32(plainHello.calls) {
+		requests = append(requests, encode(frame{kind: frameMessage, id: id, short: 3, word: 3, wide: aMinute}, "nap"))
+	}
+	for attempt := 0; !overlapped.Load(); attempt++ { // a timer may be late
+		if attempt == 10 {
+			t.Fatal("the calls ran one after the other")
+		}
+		(*s.methods.Load())["nap"].probation.Store(0)
+		peer := scriptedClient(t, url)
+		peer.send(packetOf(requests...))
+		for ctx := patient(t); int(ran.Load()) < (attempt+1)*len(requests); time.Sleep(time.Millisecond) {
+			must(t, ctx.Err())
+		}
+		must(t, peer.close())
+	}
+}
+
+func TestProbation(t *testing.T) {
+	const quick, middling, slow = quickHandler, 2 * quickHandler, 2 * slowHandler
+	for _, test := range []struct {
+		runs []time.Duration
+		want bool
+	}{
+		{[]time.Duration{middling}, true},
+		{[]time.Duration{middling, middling, middling}, false},
+		{[]time.Duration{slow, quick}, false},
+		{slices.Repeat([]time.Duration{middling, quick}, 8), false},
+		{append([]time.Duration{slow}, slices.Repeat([]time.Duration{quick}, shortProbation)...), true},
+	} {
+		var m method
+		for _, took := range append(slices.Repeat([]time.Duration{quick}, 100), test.runs...) {
+			m.observe(took)
+		}
+		if m.quick() != test.want {
+			t.Errorf("after %v, quick is %v", test.runs, m.quick())
+		}
 	}
 }
 

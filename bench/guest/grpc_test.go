@@ -11,6 +11,7 @@ import (
 	"errors"
 	"net"
 	"os"
+	"runtime"
 	"testing"
 
 	"google.golang.org/grpc"
@@ -58,6 +59,7 @@ var grpcServer = testenv.NewRole("grpc-server", func(args []string) error {
 			return message, decode(message)
 		},
 	}}}, nil)
+	runtime.GC()
 	cli.Listening(os.Stderr, listener.Addr().String())
 	return server.Serve(listener)
 })

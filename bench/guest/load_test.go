@@ -10,6 +10,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"runtime"
 	"strconv"
 	"strings"
 	"sync"
@@ -54,6 +55,7 @@ func newClientRole(name string, run func(job) (result, error)) testenv.Role {
 		if err := json.Unmarshal([]byte(args[0]), &j); err != nil {
 			return err
 		}
+		runtime.GC() // of what the packages' initialisation has left
 		r, err := run(j)
 		if err != nil {
 			return err
@@ -140,6 +142,7 @@ var rpcServer = testenv.NewRole("rpc-server", func([]string) error {
 	if err != nil {
 		return err
 	}
+	runtime.GC()
 	cli.Listening(os.Stderr, listener.URL())
 	return listener.Wait()
 })

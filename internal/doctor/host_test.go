@@ -226,14 +226,14 @@ func TestSettingsNameAnAbsentGID(t *testing.T) {
 
 func TestMemlockAgreesWithRPC(t *testing.T) {
 	url := serve(t, nil)
-	const least = minConnBlocks * 8192
+	const least = 64 << 10
 	r := testenv.Run(t, testenv.Command{Role: childRole, Args: []string{url}, NonRoot: true, Memlock: least - 4096})
-	want(t, reports(t, r)[0], Failure, "memlock-low", "is 52 KiB, and one RPC connection needs 56 KiB", "memlock=unlimited")
+	want(t, reports(t, r)[0], Failure, "memlock-low", "is 60 KiB, and one RPC connection needs 64 KiB", "memlock=unlimited")
 	if !strings.Contains(r.Stderr, "lock") {
 		t.Errorf("below the least limit, dialling gave %s", r.Stderr)
 	}
 	r = testenv.Run(t, testenv.Command{Role: childRole, Args: []string{url}, NonRoot: true, Memlock: least})
-	want(t, reports(t, r)[0], Warning, "memlock-low", "256 MiB", "memlock=unlimited")
+	want(t, reports(t, r)[0], Warning, "memlock-low", "272 MiB", "memlock=unlimited")
 	if r.Stderr != "<nil>" {
 		t.Errorf("at the least limit, dialling gave %s", r.Stderr)
 	}

@@ -23,7 +23,8 @@ func (e *exam) checkMemlock() {
 	var least, pools int
 	cfg := e.RPC.WithDefaults()
 	for _, end := range []rpc.EndpointConfig{cfg.Client.EndpointConfig, cfg.Server.EndpointConfig} {
-		least = max(least, minConnBlocks*end.MetadataBlockSize)
+		page := unix.Getpagesize() // the unit in which memory is locked
+		least = max(least, (minConnBlocks*end.MetadataBlockSize+page-1)/page*page)
 		pools = max(pools, end.MetadataPoolCapacity*end.MetadataBlockSize+end.DataPoolCapacity*end.DataBlockSize)
 	}
 	switch {

@@ -38,10 +38,10 @@ var epoch = time.Now()
 // which. It calls done at least once, and never again after it returned true.
 // Other goroutines get the processor every few microseconds.
 func Until(budget time.Duration, done func() bool) bool {
-	return done() || budget > 0 && poll(budget, done)
+	return done() || budget > 0 && poll(budget, hold, done)
 }
 
-func poll(budget time.Duration, done func() bool) bool {
+func poll(budget, hold time.Duration, done func() bool) bool {
 	if round(done) {
 		return true
 	}
@@ -78,6 +78,9 @@ func round(done func() bool) bool {
 type Waiter struct {
 	// Budget bounds one spin. Zero means DefaultBudget; negative, no spinning.
 	Budget time.Duration
+	// Hold, if set, is the time between yields while a processor is left for
+	// other goroutines. It suits a device whose prompt answers are slow.
+	Hold time.Duration
 
 	misses atomic.Int32 // fruitless spins in a row
 	skips  atomic.Int32 // waits still to sit out
@@ -100,7 +103,7 @@ func (w *Waiter) Until(done func() bool) bool {
 		return false
 	}
 	misses := w.misses.Load()
-	if poll(budget, done) {
+	if w.poll(budget, done) {
 		if misses != 0 {
 			w.misses.Store(0)
 		}
@@ -112,4 +115,18 @@ func (w *Waiter) Until(done func() bool) bool {
 		w.skips.Store(1 << (misses - freeMisses))
 	}
 	return false
+}
+
+// holders counts the spins under way of Waiters that have a Hold.
+var holders atomic.Int32
+
+func (w *Waiter) poll(budget time.Duration, done func() bool) bool {
+	if w.Hold == 0 {
+		return poll(budget, hold, done)
+	}
+	defer holders.Add(-1)
+	if int(holders.Add(1)) >= runtime.GOMAXPROCS(0) {
+		return poll(budget, hold, done)
+	}
+	return poll(budget, w.Hold, done)
 }

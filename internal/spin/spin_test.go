@@ -50,6 +50,18 @@ func TestUntilLetsOtherGoroutinesRun(t *testing.T) {
 	}
 }
 
+func TestHoldNeverKeepsTheLastProcessor(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
+	w := Waiter{Budget: time.Minute, Hold: time.Minute}
+	var ran atomic.Bool
+	go ran.Store(true)
+	// Preemption would come only after 10 ms, and so after millions of polls.
+	polls := 0
+	if w.Until(func() bool { polls++; return ran.Load() }); polls > 100_000 {
+		t.Errorf("the other goroutine ran only after %d polls", polls)
+	}
+}
+
 func TestWaiterBacksOffAndRecovers(t *testing.T) {
 	w := Waiter{Budget: time.Microsecond}
 	var polls, spins int

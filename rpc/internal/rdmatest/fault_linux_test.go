@@ -173,20 +173,23 @@ func runFaults(t *testing.T, calls, count int) {
 			suite.Eventually(t, "calls succeed again", func() bool { return ledger.Succeeded() > before })
 		}
 	}
+	var longest time.Duration
 	for i := range count {
 		progress()
-		if i < len(faults) {
-			faults[i](a)
-		} else {
-			faults[a.random.IntN(len(faults))](a)
+		kind := i
+		if i >= len(faults) {
+			kind = a.random.IntN(len(faults))
 		}
+		start := time.Now()
+		ledger.Disturb(func() { faults[kind](a) })
+		longest = max(longest, time.Since(start))
 	}
 	progress()
 	loss.Clear()
 	stop(t, a.client)
 	stop(t, a.server)
 	ledger.Audit(t)
-	if t.Logf("%d faults, and %d packets dropped", count, loss.Dropped()); loss.Dropped() == 0 {
+	if t.Logf("%d faults, the longest of %v, and %d packets dropped", count, longest.Round(time.Millisecond), loss.Dropped()); loss.Dropped() == 0 {
 		t.Error("nothing was lost")
 	}
 }

@@ -55,14 +55,14 @@ func TestMessageLargerThanTheMemlockLimit(t *testing.T) {
 	}{
 		{"demanding", demanding(t), 8 << 20, 16 << 20, false},
 		{"defaults", rpc.Config{}, 8 << 20, 16 << 20, false},
-		{"no room for data", rpc.Config{}, 56 << 10, 200_000, true},
+		{"no room for data", rpc.Config{}, 64 << 10, 200_000, true},
 	} {
 		t.Run(test.name, func(t *testing.T) {
 			if testing.Short() {
 				if test.name == "defaults" {
 					t.Skip("left to the full run")
 				}
-				test.memlock, test.size = max(test.memlock/16, 56<<10), test.size/16
+				test.memlock, test.size = max(test.memlock/16, 64<<10), test.size/16
 			}
 			server, url := startServer(t, limited(t, serverRole, job{URL: urlAt(b.IPv4), Config: test.cfg}, test.memlock))
 			r := testenv.Run(t, limited(t, clientRole, job{URL: url, Config: test.cfg, Size: test.size}, test.memlock))
@@ -81,14 +81,14 @@ func TestMemlockTooLow(t *testing.T) {
 		limited(t, serverRole, job{URL: urlAt(b.IPv4)}, 16<<10), limited(t, clientRole, job{URL: s.URL}, 16<<10),
 	} {
 		r := testenv.Start(t, command).Wait()
-		suite.WantText(t, fmt.Errorf("%s", r.Stderr), "57344", "16384", "ulimit -l")
+		suite.WantText(t, fmt.Errorf("%s", r.Stderr), "65536", "16384", "ulimit -l")
 	}
 
 	// A server that has room for one connection tells the second why.
 	server, url := startServer(t, limited(t, serverRole, job{URL: urlAt(b.IPv4)}, 64<<10))
 	first := overWire().Dial(t, url, rpc.Config{})
 	_, err := overWire().TryDial(t, url, once(rpc.Config{}))
-	suite.WantText(t, err, "refused", "57344", "65536", "ulimit -l")
+	suite.WantText(t, err, "refused", "65536 more", "limit of 65536", "ulimit -l")
 	suite.Echo(t, first, 20_000)
 	stop(t, server)
 }
@@ -138,7 +138,7 @@ func TestManyConnections(t *testing.T) {
 	}
 	resident, locked := (kibibytes(t, server, "VmRSS")-before)/n, kibibytes(t, server, "VmPin")/n
 	t.Logf("%d connections; each takes %d KiB of the server's resident memory, of which %d KiB are locked", open, resident, locked)
-	if open != n || locked > (32+16+1)*8 {
+	if open != n || locked > (32+16+1)*9+4 {
 		t.Errorf("want %d connections, each with at most its 49 blocks", n)
 	}
 	stop(t, server)

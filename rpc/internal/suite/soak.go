@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"hash/crc32"
+	"math"
 	"math/rand/v2"
 	"os"
 	"sync"
@@ -28,7 +29,10 @@ type Ledger struct {
 	entries []ledgerEntry
 }
 
-type ledgerHeader struct{ begun, succeeded, damaged atomic.Uint64 }
+type ledgerHeader struct {
+	begun, succeeded, damaged atomic.Uint64
+	calmSince                 atomic.Int64 // the end of the last fault, in Unix nanoseconds
+}
 
 type ledgerEntry struct{ runs, outcome atomic.Uint32 }
 
@@ -73,6 +77,19 @@ func (l *Ledger) Close() error { return unix.Munmap(l.mapping) }
 
 // Succeeded counts the calls that have their right reply.
 func (l *Ledger) Succeeded() int { return int(l.header.succeeded.Load()) }
+
+// Disturb runs a fault. On a slow machine one may outlast a call's deadline,
+// and such a call has not hung.
+func (l *Ledger) Disturb(fault func()) {
+	l.header.calmSince.Store(math.MaxInt64)
+	fault()
+	l.header.calmSince.Store(time.Now().UnixNano())
+}
+
+// calm tells whether a client has had time to recover, backing off as it does.
+func (l *Ledger) calm() bool {
+	return time.Now().Add(-Patience/3).UnixNano() > l.header.calmSince.Load()
+}
 
 // A request is the call's number, a checksum and a pattern. The reply is
 // another pattern, of a size that also follows from the number.
@@ -153,7 +170,7 @@ func (l *Ledger) call(c *rpc.Client, id uint64, request, room []byte) (outcome u
 	case err == nil && bytes.Equal(reply, Pattern(replySize, ^id)):
 		l.header.succeeded.Add(1)
 		return outcomeSucceeded
-	case code != rpc.Unavailable && (code != rpc.DeadlineExceeded || timeout == Patience/2):
+	case code != rpc.Unavailable && (code != rpc.DeadlineExceeded || timeout == Patience/2 && l.calm()):
 		fmt.Fprintf(os.Stderr, "call %d was wrong or hung: %d bytes, %v\n", id, len(reply), err)
 		return outcomeWrong
 	case errors.Is(err, rpc.ErrNotSent):

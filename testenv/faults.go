@@ -5,6 +5,7 @@ package testenv
 import (
 	"errors"
 	"fmt"
+	"io/fs"
 	"sync"
 	"testing"
 	"time"
@@ -16,8 +17,23 @@ import (
 type Faults struct {
 	LossPercent      float32
 	DuplicatePercent float32
-	ReorderPercent   float32 // the share of packets that overtake the delayed ones; needs Delay
-	Delay            time.Duration
+	ReorderPercent   float32       // the share of packets that overtake the delayed ones; needs Delay
+	Delay            time.Duration // at most a minute
+}
+
+func (f Faults) check() error {
+	for _, share := range []float32{f.LossPercent, f.DuplicatePercent, f.ReorderPercent} {
+		if within := share >= 0 && share <= 100; !within {
+			return fmt.Errorf("a share of %v%% is outside 0 to 100", share)
+		}
+	}
+	switch {
+	case f.Delay < 0 || f.Delay > time.Minute:
+		return fmt.Errorf("a Delay of %v is outside 0 to 1m", f.Delay)
+	case f.ReorderPercent > 0 && f.Delay < time.Microsecond:
+		return errors.New("packets can be reordered only with a Delay")
+	}
+	return nil
 }
 
 // An Impairment is a set of Faults in force.
@@ -35,6 +51,7 @@ type Impairment struct {
 func Impair(t testing.TB, f Faults, towards ...Device) *Impairment {
 	t.Helper()
 	needWire(t)
+	must(t, f.check())
 	var ports []string
 	for _, d := range towards {
 		ports = append(ports, wirePort(d.slot()))
@@ -51,7 +68,7 @@ func Impair(t testing.TB, f Faults, towards ...Device) *Impairment {
 	imp := &Impairment{t: t}
 	t.Cleanup(imp.Clear)
 	for _, port := range ports {
-		must(t, onWirePort(port, func(link netlink.Link) error {
+		err := onWirePort(port, func(link netlink.Link) error {
 			return netlink.QdiscAdd(netlink.NewNetem(rootQdisc(link), netlink.NetemQdiscAttrs{
 				Limit:       1 << 20, // so that delay alone drops nothing
 				Loss:        f.LossPercent,
@@ -59,7 +76,11 @@ func Impair(t testing.TB, f Faults, towards ...Device) *Impairment {
 				ReorderProb: f.ReorderPercent,
 				Latency:     uint32(f.Delay.Microseconds()),
 			}))
-		}))
+		})
+		if errors.Is(err, fs.ErrExist) {
+			err = errors.New("that direction has an Impairment already: Clear it first")
+		}
+		must(t, err)
 		imp.ports = append(imp.ports, port)
 	}
 	return imp
@@ -143,8 +164,20 @@ func (d Device) SetMTU(t testing.TB, mtu int) {
 	if mtu < 1280 || mtu > wireMTU {
 		must(t, fmt.Errorf("MTU %d is outside 1280 to %d", mtu, wireMTU))
 	}
-	must(t, setMTU(d.Netdev, mtu))
-	undo(t, func() error { return setMTU(d.Netdev, wireMTU) })
+	changeMTU(t, mtu, func(f func(netlink.Link) error) error { return withLink(d.Netdev, f) })
+}
+
+// changeMTU sets the MTU of the link that with passes on, until the test ends.
+func changeMTU(t testing.TB, mtu int, with func(func(netlink.Link) error) error) {
+	t.Helper()
+	var was int
+	must(t, with(func(link netlink.Link) error {
+		was = link.Attrs().MTU
+		return netlink.LinkSetMTU(link, mtu)
+	}))
+	undo(t, func() error {
+		return with(func(link netlink.Link) error { return netlink.LinkSetMTU(link, was) })
+	})
 }
 
 // SetWireMTU makes the wire silently drop larger packets to and from d, which
@@ -152,7 +185,5 @@ func (d Device) SetMTU(t testing.TB, mtu int) {
 func (d Device) SetWireMTU(t testing.TB, mtu int) {
 	t.Helper()
 	needWire(t)
-	set := func(mtu int) error { return onWire(func() error { return setMTU(wirePort(d.slot()), mtu) }) }
-	must(t, set(mtu))
-	undo(t, func() error { return set(wireMTU) })
+	changeMTU(t, mtu, func(f func(netlink.Link) error) error { return onWirePort(wirePort(d.slot()), f) })
 }

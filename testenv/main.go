@@ -92,8 +92,7 @@ func enter(cfg guest.Config, limit time.Duration, run func() int) (int, error) {
 		if err := setUpGuest(takeEnv(guestVar)); err != nil {
 			return 0, err
 		}
-	case os.Getenv(stateVar) != "" && device == "":
-		// Started by a program that is in the environment already.
+	case inherits():
 		if err := inherit(); err != nil {
 			return 0, err
 		}

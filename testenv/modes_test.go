@@ -26,6 +26,9 @@ func TestOnHostDevice(t *testing.T) {
 		fmt.Println("ready")
 		select {}
 	}
+	if os.Getenv(deviceVar) == "" {
+		t.Error("tests can't see that the user asked for the host's devices")
+	}
 	rping(t, a.IPv4, b.IPv4, 1)
 	fmt.Println("used", a.Name, a.Netdev, a.IPv4, a.IPv6, b.Name)
 	Impair(t, Faults{LossPercent: 1})

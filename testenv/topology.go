@@ -42,6 +42,7 @@ var env struct {
 	Wired   bool   // the devices are ours, on a wire
 	Guest   bool   // the kernel is a guest's
 	Prefix  string // of every name that we make
+	Setting string // the value of deviceVar that led to all this
 }
 
 // The values of guestVar, besides the index of one of two cabled guests.
@@ -51,14 +52,22 @@ const (
 )
 
 func publish() error {
+	env.Setting = os.Getenv(deviceVar)
 	state, err := json.Marshal(env)
 	if err != nil {
 		return err
 	}
-	return errors.Join(os.Setenv(stateVar, string(state)), os.Unsetenv(deviceVar))
+	return os.Setenv(stateVar, string(state))
 }
 
 func inherit() error { return json.Unmarshal([]byte(os.Getenv(stateVar)), &env) }
+
+// inherits reports whether this process was started inside an environment, and
+// asks for no other.
+func inherits() bool {
+	var parent struct{ Setting string }
+	return json.Unmarshal([]byte(os.Getenv(stateVar)), &parent) == nil && parent.Setting == os.Getenv(deviceVar)
+}
 
 func slotDevice(slot int) Device {
 	n := strconv.Itoa(slot)

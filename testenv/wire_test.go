@@ -4,6 +4,7 @@ package testenv
 
 import (
 	"errors"
+	"math"
 	"net"
 	"net/netip"
 	"os"
@@ -121,6 +122,7 @@ func TestChangesAreUndone(t *testing.T) {
 	extra := netip.MustParseAddr("198.51.100.7")
 	t.Run("change", func(t *testing.T) {
 		a.SetMTU(t, 1500)
+		t.Run("nested", func(t *testing.T) { a.SetMTU(t, 2200) })
 		if info := Run(t, Command{Path: "ibv_devinfo", Args: []string{"-d", a.Name}}).Stdout; !strings.Contains(info, "1024 (3)") {
 			t.Errorf("the RDMA MTU is not 1024:\n%s", info)
 		}
@@ -160,5 +162,13 @@ func TestAddDevice(t *testing.T) {
 	})
 	if _, err := c.read("state"); err == nil {
 		t.Error("the device outlasts its test")
+	}
+}
+
+func TestSenselessFaultsAreRefused(t *testing.T) {
+	for _, f := range []Faults{{LossPercent: 101}, {DuplicatePercent: -1}, {LossPercent: float32(math.NaN())}, {ReorderPercent: 5}, {Delay: time.Hour}} {
+		if f.check() == nil {
+			t.Errorf("%+v passes", f)
+		}
 	}
 }

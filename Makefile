@@ -71,7 +71,8 @@ build: testenv
 
 demo: KERNELS = $(GOVERBS_KERNEL)
 demo: build setup
-	bin/testenv scripts/demo.sh bin/rpctool bin/rpctool
+	bin/testenv scripts/demo.sh bin/rpctool bin/rpctool </dev/null
+	@$(if $(GOVERBS_DEVICE),,printf '\nThese times are those of software RDMA in a virtual machine. For a card: make demo GOVERBS_DEVICE=NAME\n')
 
 test: test-guest test-native test-race vet lint
 	@$(DONE)

@@ -34,6 +34,3 @@ step "Latency: 64 bytes, one call at a time"
 
 step "Throughput: 1 MiB, four calls at a time"
 "$rpctool" bench "$url" "${source[@]}" --size 1M --depth 4 --duration 2s --method sink
-
-[[ -n ${GOVERBS_DEVICE:-} ]] ||
-	printf '\nThese times are those of software RDMA in a virtual machine. For a card: make demo GOVERBS_DEVICE=NAME\n'

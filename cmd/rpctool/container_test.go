@@ -2,7 +2,6 @@ package main
 
 import (
 	"errors"
-	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
@@ -38,7 +37,7 @@ func TestRunsUnprivilegedInAnEmptyRoot(t *testing.T) {
 	}
 
 	a, b := testenv.Devices()
-	url := testenv.Start(t, confined("serve", fmt.Sprintf("rdma://%s:0", b.IPv4))).WaitFor("listening on ")
+	url := testenv.Start(t, confined("serve", "rdma://"+b.IPv4.String()+":0")).WaitFor("listening on ")
 	request := strings.Repeat("large enough for an RDMA Read. ", 2000)
 	call := confined("call", url, "echo", "--source", a.IPv4.String())
 	call.Stdin = strings.NewReader(request)

@@ -44,7 +44,7 @@ func TestDevicesAsTextWithTrace(t *testing.T) {
 
 func TestTraceDecodes(t *testing.T) {
 	a, b := testenv.Devices()
-	_, url := startServer(t, "serve", fmt.Sprintf("rdma://%s:0", b.IPv4))
+	_, url := startServer(t, "serve", "rdma://"+b.IPv4.String()+":0")
 	trace := runTool(t, "call", url, "echo", "--source", a.IPv4.String(), "--trace").Stderr
 	for _, want := range []string{"DstAddr:" + strings.TrimPrefix(url, "rdma://"), "Event:ROUTE_RESOLVED", "DGID:" + b.IPv4.String(), "QPState:RTS", "AttrMask:0x"} {
 		if !strings.Contains(trace, want) {
@@ -74,7 +74,7 @@ func TestRxeAddAndDel(t *testing.T) {
 
 func TestTopSeesTrafficErrorsAndOwners(t *testing.T) {
 	a, b := testenv.Devices()
-	server, url := startServer(t, "serve", fmt.Sprintf("rdma://%s:0", b.IPv4))
+	server, url := startServer(t, "serve", "rdma://"+b.IPv4.String()+":0")
 	testenv.Impair(t, testenv.Faults{DuplicatePercent: 50}, b)
 	testenv.Start(t, tool(t, "bench", url, "--source", a.IPv4.String(), "--duration", "5m"))
 	testenv.Eventually(t, "top to show the load", func() bool {

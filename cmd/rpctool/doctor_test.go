@@ -17,7 +17,7 @@ func TestDoctorPrintsAndExits(t *testing.T) {
 		slices.ContainsFunc(report.Findings, func(f doctor.Finding) bool { return f.Level != doctor.OK }) {
 		t.Errorf("on a healthy host: %+v", report)
 	}
-	url := fmt.Sprintf("rdma://%s:9", b.IPv4)
+	url := "rdma://" + b.IPv4.String() + ":9"
 	r := testenv.Start(t, tool(t, "doctor", url, "--source", a.IPv4.String(), "--timeout", "1m")).Wait()
 	if r.Status != 1 || !strings.Contains(r.Stdout, "FAIL") || !strings.Contains(r.Stdout, "fix: rpctool serve "+url) {
 		t.Errorf("with no server: %+v", r)

@@ -28,7 +28,7 @@ func serve(t *testing.T, register func(*rpc.Server)) string {
 		register(server)
 	}
 	_, b := testenv.Devices()
-	listener, err := server.Listen(context.Background(), fmt.Sprintf("rdma://%s:0", b.IPv4))
+	listener, err := server.Listen(context.Background(), "rdma://"+b.IPv4.String()+":0")
 	check(t, err)
 	return listener.URL()
 }
@@ -88,7 +88,7 @@ func TestNobodyListens(t *testing.T) {
 }
 
 func TestTCPWorksButRDMADoesNot(t *testing.T) {
-	cfg := across(fmt.Sprintf("rdma://%s:7471", testenv.NewNamespace(t).IPv4))
+	cfg := across("rdma://" + testenv.NewNamespace(t).IPv4.String() + ":7471")
 	want(t, await(t, cfg, "rdma-unreachable"), Failure, "rdma-unreachable", "answers over TCP", "4791")
 
 	loss := testenv.Impair(t, testenv.Faults{LossPercent: 100})

@@ -40,7 +40,7 @@ needs=()
 [[ -n ${GOVERBS_DEVICE:-} ]] ||
 	needs+=("$qemu" busybox-static:busybox kmod:modprobe xz-utils:xz zstd:zstd)
 [[ $1 == demo ]] ||
-	needs+=(gcc:gcc libc6-dev:/usr/include/stdio.h git:git iproute2:rdma qemu-user:qemu-aarch64
+	needs+=(util-linux:chrt bsdutils:script gcc:gcc libc6-dev:/usr/include/stdio.h git:git iproute2:rdma qemu-user:qemu-aarch64
 		libibverbs-dev:/usr/include/infiniband/verbs.h librdmacm-dev:/usr/include/rdma/rdma_cma.h
 		ibverbs-providers:/etc/libibverbs.d/rxe.driver ibverbs-utils:ibv_rc_pingpong
 		rdmacm-utils:rping perftest:ib_write_bw)

@@ -112,5 +112,6 @@ func TestMLX5ConstantsMatchHeaders(t *testing.T) {
 		"MLX5_CQE_SYNDROME_TRANSPORT_RETRY_EXC_ERR":   MLX5SyndromeRetryExc,
 		"MLX5_CQE_SYNDROME_RNR_RETRY_EXC_ERR":         MLX5SyndromeRNRRetryExc,
 		"MLX5_CQE_SYNDROME_REMOTE_ABORTED_ERR":        MLX5SyndromeRemoteAborted,
+		"MLX5_CQE_VENDOR_SYNDROME_ODP_PFAULT":         MLX5VendorSyndromePageFault,
 	})
 }

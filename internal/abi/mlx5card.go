@@ -176,6 +176,10 @@ const (
 	MLX5SyndromeRetryExc       = 0x15
 	MLX5SyndromeRNRRetryExc    = 0x16
 	MLX5SyndromeRemoteAborted  = 0x22
+
+	// MLX5VendorSyndromePageFault goes with MLX5SyndromeRemoteAborted, when a
+	// shared receive names on-demand memory that isn't present.
+	MLX5VendorSyndromePageFault = 0x93
 )
 
 // MLX5CQE is a CQE.

@@ -3,25 +3,14 @@ package mlx5
 // These are in assembly because Go has no barrier that orders memory against a
 // device, and no store of a promised width that doesn't also read its target.
 // The runtime never preempts assembly, so the stores of one call and the fence
-// that flushes them run on one thread.
+// that flushes them run on one thread. Each architecture adds storeAfterReads
+// and storeAfterWrites.
 //
 // A register is write-only: Go code may hold its address but never follow it.
 
 // readBarrier keeps later reads behind earlier ones: a CQE's body behind its
 // owner bit.
 func readBarrier()
-
-// storeAfterReads stores a record word once earlier reads are done, so the card
-// can't overwrite a CQE that is still being read.
-//
-//go:noescape
-func storeAfterReads(word *uint32, value uint32)
-
-// storeAfterWrites stores a record word once earlier writes are visible to the
-// card.
-//
-//go:noescape
-func storeAfterWrites(word *uint32, value uint32)
 
 // ringDoorbell is storeAfterWrites, followed by one 8-byte store to a register.
 //
@@ -34,3 +23,8 @@ func ringDoorbell(word *uint32, value uint32, register *byte, doorbell uint64)
 //
 //go:noescape
 func ringBlueFlame(word *uint32, value uint32, register *byte, ring *block, offset, mask, size uintptr)
+
+// ringBlock is ringBlueFlame for a WQE of one block.
+//
+//go:noescape
+func ringBlock(word *uint32, value uint32, register *byte, wqe *block)

@@ -9,20 +9,6 @@ TEXT ·readBarrier(SB), NOSPLIT, $0-0
 	LFENCE
 	RET
 
-// func storeAfterReads(word *uint32, value uint32)
-TEXT ·storeAfterReads(SB), NOSPLIT, $0-12
-	MOVQ word+0(FP), AX
-	MOVL value+8(FP), BX
-	MOVL BX, (AX)
-	RET
-
-// func storeAfterWrites(word *uint32, value uint32)
-TEXT ·storeAfterWrites(SB), NOSPLIT, $0-12
-	MOVQ word+0(FP), AX
-	MOVL value+8(FP), BX
-	MOVL BX, (AX)
-	RET
-
 // func ringDoorbell(word *uint32, value uint32, register *byte, doorbell uint64)
 TEXT ·ringDoorbell(SB), NOSPLIT, $0-32
 	MOVQ word+0(FP), AX
@@ -35,9 +21,19 @@ TEXT ·ringDoorbell(SB), NOSPLIT, $0-32
 	SFENCE
 	RET
 
-#define COPY8(at) \
-	MOVQ at(SI)(CX*1), AX \
+#define COPY8(from, at) \
+	MOVQ at(from), AX \
 	MOVQ AX, at(DI)
+
+#define COPY_BLOCK(from) \
+	COPY8(from, 0)  \
+	COPY8(from, 8)  \
+	COPY8(from, 16) \
+	COPY8(from, 24) \
+	COPY8(from, 32) \
+	COPY8(from, 40) \
+	COPY8(from, 48) \
+	COPY8(from, 56)
 
 // func ringBlueFlame(word *uint32, value uint32, register *byte, ring *block, offset, mask, size uintptr)
 TEXT ·ringBlueFlame(SB), NOSPLIT, $0-56
@@ -53,17 +49,23 @@ TEXT ·ringBlueFlame(SB), NOSPLIT, $0-56
 
 next:
 	ANDQ DX, CX
-	COPY8(0)
-	COPY8(8)
-	COPY8(16)
-	COPY8(24)
-	COPY8(32)
-	COPY8(40)
-	COPY8(48)
-	COPY8(56)
+	LEAQ (SI)(CX*1), BX
+	COPY_BLOCK(BX)
 	ADDQ $64, CX
 	ADDQ $64, DI
 	SUBQ $64, R8
 	JNZ  next
+	SFENCE
+	RET
+
+// func ringBlock(word *uint32, value uint32, register *byte, wqe *block)
+TEXT ·ringBlock(SB), NOSPLIT, $0-32
+	MOVQ word+0(FP), AX
+	MOVL value+8(FP), BX
+	MOVQ register+16(FP), DI
+	MOVQ wqe+24(FP), SI
+	MOVL BX, (AX)
+	SFENCE
+	COPY_BLOCK(SI)
 	SFENCE
 	RET

@@ -64,3 +64,17 @@ next:
 	BNE  next
 	DSB  ST
 	RET
+
+// func ringBlock(word *uint32, value uint32, register *byte, wqe *block)
+TEXT ·ringBlock(SB), NOSPLIT, $0-32
+	MOVD  word+0(FP), R0
+	MOVWU value+8(FP), R1
+	MOVD  register+16(FP), R2
+	MOVD  wqe+24(FP), R3
+	DMB   OSHST
+	MOVW  R1, (R0)
+	DSB   ST
+	VLD4  (R3), [V0.D2, V1.D2, V2.D2, V3.D2]
+	VST4  [V0.D2, V1.D2, V2.D2, V3.D2], (R2)
+	DSB   ST
+	RET

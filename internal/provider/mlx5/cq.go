@@ -7,9 +7,12 @@ package mlx5
 
 import (
 	"errors"
+	"fmt"
 	"math"
 	"sync/atomic"
 	"unsafe"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/internal/ioctl"
@@ -66,6 +69,7 @@ func (r cqRing) put(index uint32, entry abi.MLX5CQE) {
 type cq struct {
 	ring     cqRing
 	consumer uint32
+	recent   *qp  // that of the last entry, which is likely to be that of the next
 	byIndex  bool // CQEs name a queue pair by user index, not by QPN
 	record   *record
 	driver   *driver
@@ -104,6 +108,9 @@ func (c *cq) create(request ioctl.CQRequest) error {
 	var err error
 	c.handle, err = c.driver.device.CreateCQ(request, private)
 	c.number = reply.CQN
+	if private.Attrs != nil && errors.Is(err, unix.EPROTONOSUPPORT) {
+		return fmt.Errorf("%w: the card has so many doorbell pages in use that ours has an id of more than 16 bits, which needs Linux 6.12", err)
+	}
 	return explainPin(err, len(c.ring.bytes()))
 }
 
@@ -162,12 +169,13 @@ func (c *cq) clean(q *qp) {
 	count := c.ring.ready(c.consumer, len(c.ring))
 	readBarrier()
 	var removed uint32
+	var sharedSlots []uint16
 	for index := c.consumer + uint32(count); index != c.consumer; {
 		index--
 		switch entry := c.ring.at(index); {
 		case c.keyOf(entry) == q.key:
 			if q.srq != nil && isReceive(entry) {
-				q.srq.retire(entry.WQECounter.Get())
+				sharedSlots = append(sharedSlots, entry.WQECounter.Get())
 			}
 			removed++
 		case removed > 0:
@@ -175,6 +183,10 @@ func (c *cq) clean(q *qp) {
 		}
 	}
 	c.skip(removed)
+	for _, slot := range sharedSlots { // only now, as in completeShared
+		q.srq.retire(slot)
+	}
+	c.recent = nil
 }
 
 // skip gives slots back to the card after entries were moved out of them.

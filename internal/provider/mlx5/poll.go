@@ -26,37 +26,78 @@ var statuses = map[uint8]work.Status{
 // Poll finds all the ready entries before it reads any, so that one barrier
 // serves the batch.
 func (c *cq) Poll(into []work.Completion) (n, retired int, err error) {
-	ring, first := c.ring, c.consumer
+	ring, first, q := c.ring, c.consumer, c.recent
 	into = into[:ring.ready(first, len(into))]
 	if len(into) == 0 {
 		return 0, 0, nil
 	}
 	readBarrier()
-	for ; n < len(into); n++ {
-		entry, done := ring.at(first+uint32(n)), &into[n]
-		q := c.driver.qps.find(c.keyOf(entry))
-		freed := notPosted
-		switch kind := entry.OpOwn >> 4; {
-		case q == nil:
-		case kind == abi.MLX5CQEReq, kind == abi.MLX5CQEReqErr:
-			freed = q.completeSend(entry, done)
-		case isReceive(entry):
-			freed = q.completeRecv(entry, done)
-		}
-		if freed == notPosted {
-			err = strayEntry(entry)
-			c.consumer++
+	// Successful sends and writes of the last queue pair seen take no call.
+	for ; n < len(into) && q != nil; n++ {
+		entry := ring.at(first + uint32(n))
+		if entry.OpOwn>>4 != abi.MLX5CQEReq || c.keyOf(entry) != q.key {
 			break
 		}
-		retired += freed
+		request, count := q.send.upTo(entry)
+		if count == 0 || request.op >= work.OpRead {
+			break
+		}
+		into[n] = work.Completion{ID: request.id, Op: request.op, QPN: q.number}
+		q.send.retired.Store(request.ordinal)
+		retired += count
 	}
-	c.consumer += uint32(n)
-	storeAfterReads(&c.record[abi.MLX5RecordConsumer], be32(c.consumer&mask24))
+	c.consumer = first + uint32(n)
+	if n < len(into) {
+		return c.pollRest(into, n, retired)
+	}
+	c.release()
+	return n, retired, nil
+}
+
+// pollRest fills into from n on, with entries of any kind.
+func (c *cq) pollRest(into []work.Completion, n, retired int) (int, int, error) {
+	var err error
+	for range len(into) - n {
+		entry, done := c.ring.at(c.consumer), &into[n]
+		c.consumer++
+		freed := c.complete(entry, done)
+		if freed == notPosted {
+			err = strayEntry(entry)
+			break
+		}
+		if freed != postedAgain {
+			n, retired = n+1, retired+freed
+		}
+	}
+	c.release()
 	return n, retired, err
 }
 
-// notPosted stands for the slots freed by an entry that matches no request.
-const notPosted = -1
+// complete decodes an entry, and returns how many slots that freed.
+func (c *cq) complete(entry *abi.MLX5CQE, done *work.Completion) (freed int) {
+	q := c.driver.qps.find(c.keyOf(entry))
+	c.recent = q
+	switch kind := entry.OpOwn >> 4; {
+	case q == nil:
+		return notPosted
+	case kind == abi.MLX5CQEReq, kind == abi.MLX5CQEReqErr:
+		return q.completeSend(entry, done)
+	case !isReceive(entry):
+		return notPosted
+	case q.srq != nil:
+		return c.completeShared(q, entry, done)
+	}
+	return q.completeRecv(entry, done)
+}
+
+// release lets the card overwrite the entries that have been read.
+func (c *cq) release() { storeAfterReads(&c.record[abi.MLX5RecordConsumer], be32(c.consumer&mask24)) }
+
+// These stand for the slots freed by an entry that gives no completion.
+const (
+	notPosted   = -1 // it matches no request
+	postedAgain = -2
+)
 
 func strayEntry(entry *abi.MLX5CQE) error {
 	return fmt.Errorf("the card reported a completion that matches no request (kind %d, QP %d, counter %d): see the kernel log",
@@ -76,16 +117,21 @@ func isReceive(entry *abi.MLX5CQE) bool {
 	return uint16(kinds)>>(entry.OpOwn>>4)&1 != 0
 }
 
-// completeSend also frees the slots of the unsignalled sends before this one.
-func (q *qp) completeSend(entry *abi.MLX5CQE, done *work.Completion) (freed int) {
-	s := &q.send
-	posted, retired := s.posted.Load(), s.retired.Load()
-	if posted == retired {
-		return notPosted
+// upTo returns the request that an entry names, and counts it and the
+// unsignalled ones before it. The count is 0 if it isn't outstanding.
+func (s *sendQueue) upTo(entry *abi.MLX5CQE) (request *sendRequest, count int) {
+	retired := s.retired.Load()
+	outstanding := s.posted.Load() - retired
+	request = s.requestAt(uint32(entry.WQECounter.Get()))
+	if request.ordinal-retired > outstanding {
+		return nil, 0
 	}
-	request := &s.requests[int(entry.WQECounter.Get())&(len(s.requests)-1)]
-	count := request.ordinal - retired
-	if count-1 >= posted-retired {
+	return request, int(request.ordinal - retired)
+}
+
+func (q *qp) completeSend(entry *abi.MLX5CQE, done *work.Completion) (freed int) {
+	request, count := q.send.upTo(entry)
+	if count == 0 {
 		return notPosted
 	}
 	*done = work.Completion{ID: request.id, Op: request.op, QPN: q.number}
@@ -97,27 +143,48 @@ func (q *qp) completeSend(entry *abi.MLX5CQE, done *work.Completion) (freed int)
 	case request.op == work.OpCompareSwap, request.op == work.OpFetchAdd:
 		done.Length = atomicSize
 	}
-	s.retired.Store(retired + count)
-	return int(count)
+	q.send.retired.Store(request.ordinal)
+	return count
 }
 
 func (q *qp) completeRecv(entry *abi.MLX5CQE, done *work.Completion) (freed int) {
-	var id uint64
-	var ok bool
-	if q.srq != nil {
-		id, ok = q.srq.retire(entry.WQECounter.Get())
-	} else {
-		id, ok = q.recv.retire()
-		freed = 1
-	}
+	id, ok := q.recv.retire()
 	if !ok {
 		return notPosted
 	}
-	*done = work.Completion{ID: id, Op: work.OpRecv, QPN: q.number}
+	q.decodeRecv(entry, done)
+	done.ID = id
+	return 1
+}
+
+// completeShared releases the entry before the SRQ's slot. A CQ has room for
+// each slot once, and another goroutine may fill a free one at any moment.
+func (c *cq) completeShared(q *qp, entry *abi.MLX5CQE, done *work.Completion) (freed int) {
+	slot := entry.WQECounter.Get()
+	q.decodeRecv(entry, done)
+	c.release()
+	// The card has used up the receive on a page that wasn't present. The kernel
+	// fetches that, and the sender tries again.
+	if done.Status == work.RemoteAborted && done.VendorError == abi.MLX5VendorSyndromePageFault {
+		if !q.srq.postAgain(slot) {
+			return notPosted
+		}
+		return postedAgain
+	}
+	var ok bool
+	if done.ID, ok = q.srq.retire(slot); !ok {
+		return notPosted
+	}
+	return 0
+}
+
+// decodeRecv fills in all but the ID.
+func (q *qp) decodeRecv(entry *abi.MLX5CQE, done *work.Completion) {
+	*done = work.Completion{Op: work.OpRecv, QPN: q.number}
 	switch entry.OpOwn >> 4 {
 	case abi.MLX5CQERespErr:
 		setFailure(entry, done)
-		return freed
+		return
 	case abi.MLX5CQERespWrImm:
 		done.Op, done.Flags, done.Imm = work.OpRecvWriteImm, work.HasImm, entry.ImmInvalPKey.Get()
 	case abi.MLX5CQERespSendImm:
@@ -135,7 +202,6 @@ func (q *qp) completeRecv(entry *abi.MLX5CQE, done *work.Completion) (freed int)
 			done.Flags |= work.ChecksumOK
 		}
 	}
-	return freed
 }
 
 func setSender(entry *abi.MLX5CQE, done *work.Completion) {

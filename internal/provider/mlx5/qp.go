@@ -10,13 +10,14 @@ import (
 )
 
 type qp struct {
-	kind   uint8
-	number uint32
-	key    uint32 // in the driver's qpTable
-	handle uint32
-	record *record
-	srq    *srq
-	driver *driver
+	kind      uint8
+	connected bool // RC or UC
+	number    uint32
+	key       uint32 // in the driver's qpTable
+	handle    uint32
+	record    *record
+	srq       *srq
+	driver    *driver
 
 	send sendQueue
 	recv recvQueue
@@ -35,7 +36,7 @@ func (d *driver) CreateQP(request ioctl.QPRequest, sendCQ, recvCQ provider.CQ, s
 	if err != nil {
 		return nil, err
 	}
-	q := &qp{kind: request.Type, driver: d, granted: shape.granted}
+	q := &qp{kind: request.Type, connected: !raw && request.Type != abi.QPTUD, driver: d, granted: shape.granted}
 	q.sendCQ, _ = sendCQ.(*cq)
 	q.recvCQ, _ = recvCQ.(*cq)
 	q.srq, _ = shared.(*srq)
@@ -52,9 +53,7 @@ func (d *driver) CreateQP(request ioctl.QPRequest, sendCQ, recvCQ provider.CQ, s
 		q.giveBack()
 		return nil, errors.Join(err, q.unmapRings())
 	}
-	if request.SignalAll {
-		q.send.always = abi.MLX5CtrlSignaled
-	}
+	q.send.flagWords = flagWords(request.SignalAll)
 	q.recv.held = raw
 	d.qps.add(q)
 	return q, nil
@@ -80,7 +79,8 @@ func (q *qp) mapRings(shape qpShape) error {
 		}
 		sendRing = q.rings[recvSize:]
 	}
-	q.send.ring, q.send.requests = view[block](sendRing), make([]sendRequest, shape.sendBlocks)
+	// With no send ring, a stray CQE still needs a request to be held against.
+	q.send.ring, q.send.requests = view[block](sendRing), make([]sendRequest, max(shape.sendBlocks, 1))
 	q.send.depth = shape.granted.MaxSendWR
 	q.recv.ring, q.recv.ids = view[segment](q.rings[:recvSize]), make([]uint64, shape.recvSlots)
 	q.recv.depth, q.recv.stride = shape.granted.MaxRecvWR, shape.recvStride/abi.MLX5SegmentSize
@@ -137,6 +137,9 @@ func (q *qp) Number() uint32 { return q.number }
 func (q *qp) Cap() abi.QPCap { return q.granted }
 
 func (q *qp) Modify(request *abi.ModifyQP) error {
+	if request.QPState == abi.QPSSQD { // the kernel says only that it is invalid
+		return fmt.Errorf("mlx5 can't drain a send queue: %w", errors.ErrUnsupported)
+	}
 	if err := q.driver.device.ModifyQP(request, ioctl.Private{}); err != nil {
 		return err
 	}

@@ -1,7 +1,7 @@
 package mlx5
 
 // A send WQE belongs to the card from the doorbell until a CQE for it, or for a
-// later one, is polled. ringDoorbell and ringBlueFlame put the WQEs before the
+// later one, is polled. The functions that ring put the WQEs before the
 // record, and the record before the register.
 
 import (
@@ -18,7 +18,8 @@ type sendQueue struct {
 	ring     []block
 	requests []sendRequest // by a WQE's first block, which is what its CQE names
 	register register
-	always   uint8 // control bits that every request has
+	// flagWords has the second half of the control segment for each set of flags.
+	flagWords [controlFlags + 1]uint64
 }
 
 // sendRequest is what a completion needs, and the card doesn't report.
@@ -41,64 +42,104 @@ var opcodes = [...]uint8{
 
 const controlFlags = work.Fence | work.Signaled | work.Solicited
 
-var controlBits = [controlFlags + 1]uint8{
-	work.Fence:                     abi.MLX5CtrlFence,
-	work.Signaled:                  abi.MLX5CtrlSignaled,
-	work.Solicited:                 abi.MLX5CtrlSolicited,
-	work.Fence | work.Signaled:     abi.MLX5CtrlFence | abi.MLX5CtrlSignaled,
-	work.Fence | work.Solicited:    abi.MLX5CtrlFence | abi.MLX5CtrlSolicited,
-	work.Signaled | work.Solicited: abi.MLX5CtrlSignaled | abi.MLX5CtrlSolicited,
-	controlFlags:                   abi.MLX5CtrlFence | abi.MLX5CtrlSignaled | abi.MLX5CtrlSolicited,
+func flagWords(signalAll bool) (all [controlFlags + 1]uint64) {
+	for flags := range controlFlags + 1 {
+		var bits uint32
+		if flags&work.Fence != 0 {
+			bits |= abi.MLX5CtrlFence
+		}
+		if flags&work.Signaled != 0 || signalAll {
+			bits |= abi.MLX5CtrlSignaled
+		}
+		if flags&work.Solicited != 0 {
+			bits |= abi.MLX5CtrlSolicited
+		}
+		all[flags] = words(bits, 0)
+	}
+	return all
 }
 
 var errNoWindows = fmt.Errorf("the mlx5 provider has no memory windows to invalidate: %w", errors.ErrUnsupported)
 
+// isPlain reports whether a request is of the commonest kind, whose WQE is a
+// control segment and one data segment.
+func (q *qp) isPlain(request *work.Send) bool {
+	return request.Op == work.OpSend && len(request.Local) == 1 && request.Local[0].Length > 0 && q.connected
+}
+
+// PostSend is postChain, with a short cut for a lone plain send.
 func (q *qp) PostSend(requests []work.Send) (int, error) {
+	s := &q.send
+	posted := s.posted.Load()
+	if len(requests) != 1 || !q.isPlain(&requests[0]) || s.register.half < abi.MLX5BlockSize || posted-s.retired.Load() == s.depth {
+		return q.postChain(requests)
+	}
+	request, next := &requests[0], s.next
+	first := s.blockAt(next)
+	first[1].setData(&request.Local[0])
+	first[0] = segment{q.controlWord(next, abi.MLX5OpSend, 2), s.flagWords[request.Flags&controlFlags]}
+	*s.requestAt(next) = sendRequest{request.ID, posted + 1, work.OpSend}
+	s.next = next + 1
+	s.posted.Store(posted + 1)
+	ringBlock(&q.record[abi.MLX5RecordSend], be32((next+1)&0xffff), s.register.nextHalf(), first)
+	return 1, nil
+}
+
+func (q *qp) postChain(requests []work.Send) (int, error) {
 	s := &q.send
 	count, err := s.fit(len(requests))
 	posted := s.posted.Load()
 	var last, size uint32
 	for i := range requests[:count] {
-		encoded, refusal := q.encode(&requests[i])
-		if refusal != nil {
+		request, first := &requests[i], s.blockAt(s.next)
+		if q.isPlain(request) {
+			first[1].setData(&request.Local[0])
+			first[0] = segment{q.controlWord(s.next, abi.MLX5OpSend, 2), s.flagWords[request.Flags&controlFlags]}
+			size = 2
+		} else if encoded, refusal := q.encode(first, request); refusal == nil {
+			size = encoded
+		} else {
 			count, err = i, refusal
 			break
 		}
-		last, size = s.next, encoded
-		posted++
-		s.requests[int(last)&(len(s.requests)-1)] = sendRequest{requests[i].ID, posted, requests[i].Op}
+		last = s.next
+		*s.requestAt(last) = sendRequest{request.ID, posted + uint32(i) + 1, request.Op}
 		s.next += (size + segmentsPerBlock - 1) / segmentsPerBlock
 	}
 	if count == 0 {
 		return 0, err
 	}
-	s.posted.Store(posted)
+	s.posted.Store(posted + uint32(count))
 
-	word, counter := &q.record[abi.MLX5RecordSend], be32(s.next&0xffff)
-	register := &s.register.mem[s.register.offset]
+	word, blocks := &q.record[abi.MLX5RecordSend], be32(s.next&0xffff)
 	if count == 1 && size > 1 && size*abi.MLX5SegmentSize <= s.register.half {
-		ringBlueFlame(word, counter, register, &s.ring[0], uintptr(last)*abi.MLX5BlockSize,
+		ringBlueFlame(word, blocks, s.register.nextHalf(), &s.ring[0], uintptr(last)*abi.MLX5BlockSize,
 			uintptr(len(s.ring))*abi.MLX5BlockSize-1, uintptr(s.next-last)*abi.MLX5BlockSize)
 	} else {
-		ringDoorbell(word, counter, register, s.blockAt(last)[0][0])
+		ringDoorbell(word, blocks, s.register.nextHalf(), s.blockAt(last)[0][0])
 	}
-	s.register.offset ^= s.register.half
 	return count, err
+}
+
+// controlWord returns the first half of the control segment of the WQE at a block.
+func (q *qp) controlWord(block uint32, opcode uint8, size uint32) uint64 {
+	return words(block&0xffff<<8|uint32(opcode), q.number<<8|size)
+}
+
+func (s *sendQueue) requestAt(block uint32) *sendRequest {
+	return &s.requests[int(block)&(len(s.requests)-1)]
 }
 
 func (s *sendQueue) blockAt(index uint32) *block { return &s.ring[int(index)&(len(s.ring)-1)] }
 
 // encode writes the next WQE, and returns its size in segments. All that comes
 // before the data fits the first block, and so never wraps.
-func (q *qp) encode(request *work.Send) (size uint32, err error) {
+func (q *qp) encode(first *block, request *work.Send) (size uint32, err error) {
 	s := &q.send
-	if int(request.Op) >= len(opcodes) {
-		return 0, errNoWindows
-	}
-	first := s.blockAt(s.next)
 	var imm uint32
 	size = 1
 	switch request.Op {
+	case work.OpSend:
 	case work.OpSendImm:
 		imm = request.Imm
 	case work.OpSendInvalidate:
@@ -118,6 +159,7 @@ func (q *qp) encode(request *work.Send) (size uint32, err error) {
 		first[2] = segment{be64(request.Operand), 0}
 		size = 3
 	default:
+		return 0, errNoWindows
 	}
 	switch q.kind {
 	case abi.QPTRawPacket:
@@ -130,10 +172,7 @@ func (q *qp) encode(request *work.Send) (size uint32, err error) {
 	default:
 		size = s.appendData(size, request.Inline, request.Local)
 	}
-	first[0] = segment{
-		words(s.next&0xffff<<8|uint32(opcodes[request.Op]), q.number<<8|size),
-		words(uint32(controlBits[request.Flags&controlFlags]|s.always), imm),
-	}
+	first[0] = segment{q.controlWord(s.next, opcodes[request.Op], size), s.flagWords[request.Flags&controlFlags] | words(0, imm)}
 	return size, nil
 }
 

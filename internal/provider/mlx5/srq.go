@@ -26,7 +26,7 @@ type srq struct {
 	mu         sync.Mutex // several CQs free slots
 	slots      []srqSlot
 	head, tail uint16
-	counter    uint16 // of all the requests posted
+	count      uint16 // of all the requests posted
 	room       int
 }
 
@@ -91,20 +91,32 @@ func (s *srq) PostRecv(requests []work.Recv) (int, error) {
 		requests, err = requests[:s.room], work.ErrQueueFull
 	}
 	for i := range requests {
-		setScatterList(s.ring[int(s.head)*s.stride:][1:s.stride], requests[i].Local)
-		slot := &s.slots[s.head]
-		slot.id, slot.posted, s.head = requests[i].ID, true, slot.next
+		setScatterList(s.scatterList(s.head), requests[i].Local)
+		s.takeHead(requests[i].ID)
 	}
-	s.room -= len(requests)
-	s.counter += uint16(len(requests))
-	storeAfterWrites(&s.record[abi.MLX5RecordRecv], be32(uint32(s.counter)))
+	s.announce()
 	return len(requests), err
 }
+
+func (s *srq) scatterList(slot uint16) []segment { return s.ring[int(slot)*s.stride:][1:s.stride] }
+
+func (s *srq) takeHead(id uint64) {
+	slot := &s.slots[s.head]
+	slot.id, slot.posted, s.head = id, true, slot.next
+	s.room--
+	s.count++
+}
+
+func (s *srq) announce() { storeAfterWrites(&s.record[abi.MLX5RecordRecv], be32(uint32(s.count))) }
 
 // retire frees a slot, if it was posted.
 func (s *srq) retire(slot uint16) (id uint64, ok bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	return s.free(slot)
+}
+
+func (s *srq) free(slot uint16) (id uint64, ok bool) {
 	if int(slot) >= len(s.slots) || !s.slots[slot].posted {
 		return 0, false
 	}
@@ -112,6 +124,19 @@ func (s *srq) retire(slot uint16) (id uint64, ok bool) {
 	s.link(slot)
 	s.room++
 	return s.slots[slot].id, true
+}
+
+// postAgain moves a slot's receive to the head, if it was posted.
+func (s *srq) postAgain(slot uint16) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	id, ok := s.free(slot)
+	if ok {
+		copy(s.scatterList(s.head), s.scatterList(slot))
+		s.takeHead(id)
+		s.announce()
+	}
+	return ok
 }
 
 func (s *srq) Handle() uint32 { return s.handle }

@@ -27,6 +27,13 @@ type register struct {
 	pageID uint32
 }
 
+// nextHalf returns where to ring, and turns to the other half.
+func (r *register) nextHalf() *byte {
+	at := r.offset
+	r.offset ^= r.half
+	return &r.mem[at]
+}
+
 // uarPage is one system page of UARs.
 type uarPage struct {
 	mem        []byte

@@ -1,8 +1,6 @@
 package mlx5
 
 import (
-	"sync/atomic"
-
 	"github.com/goverbs/goverbs/internal/abi"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
@@ -47,7 +45,7 @@ func setScatterList(list []segment, locals []work.Local) {
 // filled their slots, and the poller stores retired after it has read them.
 type occupancy struct {
 	depth           uint32
-	posted, retired atomic.Uint32
+	posted, retired counter
 }
 
 // fit returns how many of count new requests have room.
@@ -59,4 +57,9 @@ func (o *occupancy) fit(count int) (int, error) {
 }
 
 // clear empties the queue, and returns how many requests it held.
-func (o *occupancy) clear() int { return int(o.posted.Swap(0) - o.retired.Swap(0)) }
+func (o *occupancy) clear() int {
+	held := o.posted.Load() - o.retired.Load()
+	o.posted.Store(0)
+	o.retired.Store(0)
+	return int(held)
+}

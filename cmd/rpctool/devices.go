@@ -58,6 +58,9 @@ func describeDevice(out io.Writer, d inventory.Device) string {
 	} else {
 		facts.Row("usable", cli.Styled{Style: cli.Good, Text: "yes"})
 	}
+	if d.Note != "" {
+		facts.Row("note", d.Note)
+	}
 	facts.Row("node", d.Node)
 	facts.Row("GUID", d.GUID)
 	if d.Firmware != "" {

@@ -20,6 +20,7 @@ type Device struct {
 	Protocol  string  `json:"protocol"`
 	Firmware  string  `json:"firmware"`
 	GUID      string  `json:"guid"`
+	Note      string  `json:"note,omitempty"`
 	Error     string  `json:"error,omitempty"`
 	Limits    *Limits `json:"limits,omitempty"`
 	Ports     []Port  `json:"ports"`
@@ -64,6 +65,11 @@ type GID struct {
 	Netdev string     `json:"netdev"`
 }
 
+// notes has what the owner of a device should know about its driver's provider.
+var notes = map[string]string{
+	"mlx5": "the mlx5 provider is checked against libmlx5 and has not run on a card: check yours with `rpctool selftest`",
+}
+
 // List describes every device. It fails only if the kernel can't list them.
 func List() ([]Device, error) {
 	listed, err := uverbs.Devices()
@@ -75,7 +81,7 @@ func List() ([]Device, error) {
 		device := &devices[i]
 		*device = Device{
 			Name: d.Name, Driver: d.Driver, Supported: d.Supported, Node: d.Node, Protocol: d.Protocol,
-			Firmware: d.Firmware, GUID: formatGUID(d.NodeGUID), Ports: []Port{},
+			Firmware: d.Firmware, GUID: formatGUID(d.NodeGUID), Note: notes[d.Driver], Ports: []Port{},
 		}
 		if device.Err = device.query(d.Ports); device.Err != nil {
 			device.Error = device.Err.Error()

@@ -2,7 +2,7 @@ package mlx5_test
 
 // This file is the kernel of a replay. It answers as the transcript does, and
 // holds each command against libmlx5's. Every difference that it allows is in
-// probe or normalize.
+// probe or normalize, but for the order in which UARs are freed.
 
 import (
 	"bytes"

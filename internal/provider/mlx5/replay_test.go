@@ -48,7 +48,14 @@ func differential(t *testing.T, seeds, steps int) {
 }
 
 // TestDifferential runs seeded random calls through libmlx5 and then through us.
-func TestDifferential(t *testing.T) { differential(t, 10, 1500) }
+func TestDifferential(t *testing.T) {
+	t.Parallel()
+	if testing.Short() {
+		differential(t, 5, 600)
+	} else {
+		differential(t, 10, 1500)
+	}
+}
 
 func TestSoakDifferential(t *testing.T) {
 	if os.Getenv("GOVERBS_SOAK") == "" {
@@ -59,6 +66,10 @@ func TestSoakDifferential(t *testing.T) {
 
 // TestTranscriptsAreLibmlx5s records them again.
 func TestTranscriptsAreLibmlx5s(t *testing.T) {
+	if testing.Short() {
+		t.Skip("it runs no code of ours")
+	}
+	t.Parallel()
 	if version := mlx5test.Output(t, nil, "sh", "-c", "readlink /usr/lib/*/libmlx5.so.1"); !strings.Contains(version, ".44.") {
 		t.Skipf("they were recorded from rdma-core 44, and this is %s", version)
 	}
@@ -71,6 +82,7 @@ func TestOnARM64(t *testing.T) {
 	if runtime.GOARCH == "arm64" || testing.Short() {
 		t.Skip("native, or a short run")
 	}
+	t.Parallel()
 	binary := filepath.Join(t.TempDir(), "mlx5.test")
 	mlx5test.Output(t, []string{"GOARCH=arm64", "CGO_ENABLED=0"}, "go", "test", "-c", "-o", binary, ".")
 	for pageSize, proof := range map[string]string{"4096": "old-kernel", "65536": "page-64k-static"} {

@@ -1,12 +1,22 @@
 package mlx5_test
 
 import (
+	"bytes"
+	"errors"
+	"math/rand/v2"
+	"net/netip"
+	"slices"
 	"strings"
+	"sync"
 	"testing"
+	"time"
 
 	"github.com/goverbs/goverbs/internal/conformance"
+	"github.com/goverbs/goverbs/internal/inventory"
 	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5test"
 	"github.com/goverbs/goverbs/uverbs"
+	"github.com/goverbs/goverbs/uverbs/multiqp"
+	"github.com/goverbs/goverbs/uverbs/work"
 )
 
 // cards covers each way in which a card or its kernel can differ.
@@ -40,4 +50,143 @@ func TestConformance(t *testing.T) {
 			}
 		}
 	})
+}
+
+func TestMultiQPTransfer(t *testing.T) {
+	data := make([]byte, 3<<20+17)
+	must(rand.NewChaCha8([32]byte{}).Read(data))(t)
+	onEachCard(t, func(t *testing.T, card mlx5test.Config) {
+		t.Parallel()
+		// Both ends together have more queue pairs than there are BlueFlame registers.
+		config := multiqp.Config{Device: uverbs.Selector{Device: mlx5test.Attach(t, card).Name}, QPs: multiqp.MaxQPs, ChunkSize: 4000}
+		listener := keep(multiqp.Listen(t.Context(), "127.0.0.1:0", config))(t)
+		var echo sync.WaitGroup
+		defer echo.Wait()
+		echo.Go(func() {
+			conn, err := listener.Accept(t.Context())
+			if err != nil {
+				t.Error(err)
+				return
+			}
+			var got bytes.Buffer
+			_, receiveErr := conn.Receive(t.Context(), &got)
+			_, sendErr := conn.Send(t.Context(), &got)
+			if err := errors.Join(receiveErr, sendErr, conn.Close()); err != nil {
+				t.Error(err)
+			}
+		})
+		conn := keep(multiqp.Dial(t.Context(), listener.Addr().String(), config))(t)
+		var got bytes.Buffer
+		must(conn.Send(t.Context(), bytes.NewReader(data)))(t)
+		must(conn.Receive(t.Context(), &got))(t)
+		if !bytes.Equal(got.Bytes(), data) {
+			t.Errorf("the %d bytes that came back differ from the %d sent", got.Len(), len(data))
+		}
+		for _, qp := range conn.Stats().QPs {
+			if qp.Err != nil || qp.BytesSent == 0 {
+				t.Errorf("a queue pair took no part: %+v", qp)
+			}
+		}
+	})
+}
+
+// TestCountersWrap posts sends, posts receives and polls each from a goroutine
+// of its own, past the card's 16-bit counters, with CQs that have no room to spare.
+func TestCountersWrap(t *testing.T) {
+	const messages, depth, batch = 1<<16 + 1<<11, 1023, 16
+	for _, shared := range []bool{false, true} {
+		h := newHost(t, mlx5test.Config{})
+		config := uverbs.QPConfig{SendCQ: h.newCQ(depth), RecvCQ: h.newCQ(depth), SendDepth: depth, RecvDepth: depth}
+		if shared {
+			config.SRQ = must(h.pd.CreateSRQ(uverbs.SRQConfig{Depth: depth}))(t)
+		}
+		qp := h.connect(config)
+		postRecv := qp.PostRecv
+		if shared {
+			postRecv = config.SRQ.PostRecv
+		}
+		var all sync.WaitGroup
+		postAll := func(post func(id uint64) (int, error)) {
+			for id := uint64(0); id < messages && !t.Failed(); {
+				n, err := post(id)
+				if id += uint64(n); errors.Is(err, work.ErrQueueFull) {
+					time.Sleep(100 * time.Microsecond)
+				} else if err != nil {
+					t.Error(err)
+				}
+			}
+		}
+		all.Go(func() {
+			postAll(func(id uint64) (int, error) { return postRecv([]work.Recv{{ID: id}}) })
+		})
+		all.Go(func() {
+			postAll(func(id uint64) (int, error) {
+				request := work.Send{ID: id, Op: work.OpSendImm, Imm: uint32(id)}
+				if id%batch == batch-1 {
+					request.Flags = work.Signaled
+				}
+				return qp.PostSend([]work.Send{request})
+			})
+		})
+		for id := uint64(0); id < messages && !t.Failed(); {
+			for _, received := range h.succeed(config.RecvCQ, batch) {
+				if received.ID != id || received.Imm != uint32(id) {
+					t.Errorf("receive %d is %+v", id, received)
+				}
+				id++
+			}
+			if sent := h.succeed(config.SendCQ, 1)[0]; sent.ID != id-1 {
+				t.Errorf("send %d is %+v", id-1, sent)
+			}
+		}
+		all.Wait()
+	}
+}
+
+func TestFailureCarriesTheVendorSyndrome(t *testing.T) {
+	h := newHost(t, mlx5test.Config{})
+	cq := h.newCQ(8)
+	qp, remote := h.connect(uverbs.QPConfig{SendCQ: cq}), h.mr.Remote(0, 8)
+	check(t, h.mr.SetAccess(uverbs.LocalWrite))
+	must(qp.PostSend([]work.Send{{ID: 7, Op: work.OpRead, Local: h.local(8, 8), Remote: remote}}))(t)
+	want := work.Completion{ID: 7, Op: work.OpRead, QPN: qp.Number(), Status: work.RemoteAccess, VendorError: mlx5test.VendorError}
+	if got := h.wait(cq, 1)[0]; got != want {
+		t.Errorf("got %+v, want %+v", got, want)
+	}
+}
+
+func TestMulticast(t *testing.T) {
+	h := newHost(t, mlx5test.Config{})
+	cq, group := h.newCQ(8), uverbs.GIDOf(netip.MustParseAddr("239.1.2.3"))
+	qp := h.connect(uverbs.QPConfig{Type: uverbs.UD, SendCQ: cq})
+	check(t, qp.AttachMulticast(group, 0))
+	ah := must(h.pd.CreateAH(uverbs.Path{Port: 1, Global: true, GID: group, HopLimit: 1}))(t)
+	must(qp.PostRecv([]work.Recv{{Local: h.local(0, 100)}}))(t)
+	must(qp.PostSend([]work.Send{{Op: work.OpSend, Inline: []byte("to all"), Dest: ah.Dest(1<<24-1, 0)}}))(t)
+	if got := h.succeed(cq, 1)[0]; string(h.mr.Bytes()[work.GRHSize:got.Length]) != "to all" {
+		t.Errorf("got %+v", got)
+	}
+	check(t, qp.DetachMulticast(group, 0))
+}
+
+func TestRemovalWakesAWaiter(t *testing.T) {
+	h := newHost(t, mlx5test.Config{})
+	cq := h.newCQ(8)
+	qp := h.connect(uverbs.QPConfig{SendCQ: cq})
+	must(qp.PostRecv(make([]work.Recv, 1)))(t)
+	go h.card.Remove()
+	if _, err := cq.Wait(t.Context(), make([]work.Completion, 1)); !errors.Is(err, uverbs.ErrDeviceRemoved) {
+		t.Errorf("the wait gave %v", err)
+	}
+	if _, err := qp.PostSend(make([]work.Send, 1)); !errors.Is(err, uverbs.ErrDeviceRemoved) {
+		t.Errorf("a post gave %v", err)
+	}
+}
+
+func TestListingSaysThatNoCardHasRunIt(t *testing.T) {
+	card, devices := mlx5test.Attach(t, mlx5test.Config{}), must(inventory.List())(t)
+	listed := devices[slices.IndexFunc(devices, func(d inventory.Device) bool { return d.Name == card.Name })]
+	if listed.Err != nil || listed.Limits.MWs != 0 || !strings.Contains(listed.Note, "has not run on a card") {
+		t.Errorf("got %+v", listed)
+	}
 }

@@ -22,23 +22,23 @@ type mapping struct {
 	stride int
 }
 
-// missingRing matches fs.ErrNotExist, without ENOENT's talk of files.
-type missingRing struct{}
+// missingRingError matches fs.ErrNotExist, without ENOENT's talk of files.
+type missingRingError struct{}
 
-func (missingRing) Error() string {
+func (missingRingError) Error() string {
 	return "no ring has this key; make one with rpctool ring create or dada_db"
 }
-func (missingRing) Is(target error) bool { return target == fs.ErrNotExist }
+func (missingRingError) Is(target error) bool { return target == fs.ErrNotExist }
 
 func findSegment(key Key) (id int, desc unix.SysvShmDesc, err error) {
 	if key == unix.IPC_PRIVATE {
-		return 0, desc, missingRing{}
+		return 0, desc, missingRingError{}
 	}
 	if id, err = unix.SysvShmGet(key.ipc(), 0, 0); err == nil {
 		_, err = unix.SysvShmCtl(id, unix.IPC_STAT, &desc)
 	}
 	if errors.Is(err, unix.ENOENT) {
-		err = missingRing{}
+		err = missingRingError{}
 	}
 	return id, desc, err
 }

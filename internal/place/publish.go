@@ -54,7 +54,7 @@ func (p *Placer) zeroGaps(places int64) {
 	}
 }
 
-// CatchUp, after Cancel, moves on towards the furthest packet. It reports
+// CatchUp moves on towards the furthest packet, after Cancel. It reports
 // whether that is in an open block, and otherwise needs more room in the ring.
 func (p *Placer) CatchUp() (bool, error) {
 	if err := p.Publish(true); err != nil {
@@ -63,7 +63,7 @@ func (p *Placer) CatchUp() (bool, error) {
 	return p.reach(p.head - 1)
 }
 
-// Finish, after Cancel, commits all blocks but the last, and returns the number
+// Finish commits all blocks but the last, after Cancel, and returns the number
 // of bytes in that. Packets that found no open block are dropped.
 func (p *Placer) Finish() (int, error) {
 	p.reject(p.suspect)

@@ -14,7 +14,7 @@ import (
 	"github.com/goverbs/goverbs/testenv"
 )
 
-const benchBlocks = 100
+const benchBlocks = 250
 
 // untouched yields buffers as they are, as perftest sends them.
 type untouched struct{}

@@ -88,3 +88,17 @@ func TestRawMulticast(t *testing.T) {
 	s.wantData(want)
 	s.wait()
 }
+
+func TestRawStripsTheFrameAndPacketHeaders(t *testing.T) {
+	const strip = FrameHeaderSize + rawPayload - 3228
+	s := newRawStation(t, "", Config{Strip: strip, Sequence: numbered, Single: true})
+	frames := make([][]byte, 3)
+	for _, number := range []uint64{0, 2, 1} {
+		payload := rawPacket(number)
+		copy(payload[rawPayload-DefaultPacketSize:], packet(number))
+		frames[number] = s.inject(payload)[strip:]
+	}
+	s.inject(endMark{}.encode())
+	s.wantData(slices.Concat(frames...))
+	s.wait()
+}

@@ -142,7 +142,8 @@ func (s *sender) sendPackets(ctx context.Context, out outlet) (endMark, error) {
 		if err != nil {
 			return mark, err
 		}
-		payload, n := packet[s.cfg.HeaderSize:], 0
+		payload := packet[s.cfg.HeaderSize:]
+		var n int
 		if n, ended, err = s.read(payload); err != nil {
 			return mark, err
 		} else if n == 0 {

@@ -107,12 +107,20 @@ func (h *Header) forRing(ring *ringbuf.Ring) ([]byte, error) {
 }
 
 // WriteHeader publishes the header of an observation: once for each transfer,
-// before its first block is committed. An HDR_SIZE larger than the ring's
-// header blocks is lowered to their size, if the text fits.
+// after the last has ended and before its own first block is committed. An
+// HDR_SIZE larger than the ring's header blocks is lowered to their size, if
+// the text fits.
 func (w *Writer) WriteHeader(ctx context.Context, h *Header) error {
 	text, err := h.forRing(w.ring)
 	if err != nil {
 		return err
+	}
+	headers, data, err := statuses(w.ring)
+	if err != nil {
+		return err
+	}
+	if inStep(headers, data) && headers.Writer.Written > data.Writer.Transfers {
+		return errors.New("write header: end the last observation's transfer first")
 	}
 	block, err := w.headers.Next(ctx)
 	if err != nil {

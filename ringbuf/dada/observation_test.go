@@ -32,6 +32,16 @@ func TestHeaderBeforeTheEndOfTheDataIsRefused(t *testing.T) {
 	}
 }
 
+func TestSecondHeaderForOneTransferIsRefused(t *testing.T) {
+	w := lockWriter(t, ringtest.New(t, small))
+	stream := begin(t, w, start, nil)
+	if err := w.WriteHeader(t.Context(), new(dada.Header)); err == nil {
+		t.Error("it was published")
+	}
+	ringtest.Check(t, stream.Close())
+	ringtest.Check(t, w.WriteHeader(t.Context(), new(dada.Header)))
+}
+
 func TestDataNeverGoesUnderAnotherObservationsHeader(t *testing.T) {
 	for taken, pick := range map[string]func(*ringbuf.Ring) *ringbuf.Ring{
 		"data":    func(ring *ringbuf.Ring) *ringbuf.Ring { return ring },

@@ -35,14 +35,15 @@ func startTool(t *testing.T, name string, key ringbuf.Key, args ...string) (wait
 // and all.
 func TestRoundTripsWithPSRDADA(t *testing.T) {
 	ringtest.Tool(t, "dada_db")
-	for _, size := range []int{21*ringtest.BlockSize + 1234, 9 * ringtest.BlockSize} {
+	// Small blocks pass fast enough for our side to take its semaphores ahead.
+	for size, blockSize := range map[int]int{21*ringtest.BlockSize + 1234: ringtest.BlockSize, 9 * ringtest.BlockSize: ringtest.BlockSize, 2_000_001: 512} {
 		data := ringtest.Data(1, size)
 		in := ringtest.WriteFile(t, "HDR_VERSION 1.0\nHDR_SIZE 4096 # bytes\n"+start+"OBS_OFFSET 0\nRESOLUTION 1\n", data)
 		var reference []byte
 		for mix := range 8 {
 			who := func(bit int) string { return []string{"C", "Go"}[mix>>bit&1] }
 			t.Run(fmt.Sprintf("%d/creator=%s,writer=%s,reader=%s", size, who(0), who(1), who(2)), func(t *testing.T) {
-				dir := roundTrip(t, in, who(0) == "C", who(1) == "C", who(2) == "C")
+				dir := roundTrip(t, in, blockSize, who(0) == "C", who(1) == "C", who(2) == "C")
 				wantFiles(t, dir, data, name(0, 0))
 				file, err := os.ReadFile(filepath.Join(dir, name(0, 0)))
 				ringtest.Check(t, err)
@@ -55,12 +56,12 @@ func TestRoundTripsWithPSRDADA(t *testing.T) {
 	}
 }
 
-func roundTrip(t *testing.T, in string, cCreates, cWrites, cReads bool) (dir string) {
+func roundTrip(t *testing.T, in string, blockSize int, cCreates, cWrites, cReads bool) (dir string) {
 	ctx, key, dir := ringtest.Context(t), ringtest.Key(t), t.TempDir()
 	if cCreates {
-		startTool(t, "dada_db", key, "-b", strconv.Itoa(ringtest.BlockSize), "-n", "8")()
+		startTool(t, "dada_db", key, "-b", strconv.Itoa(blockSize), "-n", "8")()
 	} else {
-		ring, err := ringbuf.Create(key, ringbuf.Config{BlockSize: ringtest.BlockSize, Blocks: 8})
+		ring, err := ringbuf.Create(key, ringbuf.Config{BlockSize: blockSize, Blocks: 8})
 		ringtest.Check(t, err)
 		ringtest.Check(t, ring.Close())
 	}

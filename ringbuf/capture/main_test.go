@@ -21,6 +21,15 @@ var (
 	small     = ringbuf.Config{BlockSize: 8 * DefaultPacketSize, Blocks: 4}
 )
 
+// skipBulkIfShort spares the race detector, under emulation, the tests that
+// differ from the others only in the megabytes that they move.
+func skipBulkIfShort(t *testing.T) {
+	t.Helper()
+	if testing.Short() {
+		t.Skip("moves megabytes")
+	}
+}
+
 // A station is a ring with a running receiver.
 type station struct {
 	*Receiver

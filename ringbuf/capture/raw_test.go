@@ -23,10 +23,11 @@ func newRawStation(t *testing.T, group string, cfg Config) rawStation {
 	_, b := testenv.Devices() // the card borrows its address, so that a socket can hold the port
 	card := mlx5test.Attach(t, mlx5test.Config{Addr: b.IPv4})
 	cfg.Mode, cfg.PacketSize, cfg.Device.Device, cfg.Device.Source = ModeRaw, rawPayload, card.Name, b.IPv4
-	if group != "" {
-		return rawStation{newStation(t, group, telescope, cfg), card, net.HardwareAddr{1, 0, 0x5e, 0x7f, 7, 1}}
+	geometry := telescope
+	if geometry.BlockSize -= 64 * cfg.Strip; group != "" {
+		return rawStation{newStation(t, group, geometry, cfg), card, net.HardwareAddr{1, 0, 0x5e, 0x7f, 7, 1}}
 	}
-	return rawStation{newStation(t, onDeviceB(), telescope, cfg), card, card.MAC}
+	return rawStation{newStation(t, onDeviceB(), geometry, cfg), card, card.MAC}
 }
 
 func (s rawStation) frame(to netip.AddrPort, payload []byte) []byte {
@@ -90,13 +91,11 @@ func TestRawMulticast(t *testing.T) {
 }
 
 func TestRawStripsTheFrameAndPacketHeaders(t *testing.T) {
-	const strip = FrameHeaderSize + rawPayload - 3228
+	const strip = FrameHeaderSize + 14
 	s := newRawStation(t, "", Config{Strip: strip, Sequence: numbered, Single: true})
 	frames := make([][]byte, 3)
 	for _, number := range []uint64{0, 2, 1} {
-		payload := rawPacket(number)
-		copy(payload[rawPayload-DefaultPacketSize:], packet(number))
-		frames[number] = s.inject(payload)[strip:]
+		frames[number] = s.inject(rawPacket(number))[strip:]
 	}
 	s.inject(endMark{}.encode())
 	s.wantData(slices.Concat(frames...))

@@ -31,6 +31,7 @@ func eachMode(t *testing.T, modes []Mode, test func(*testing.T, Mode)) {
 
 // The reader is so slow that it starts only once the ring is full.
 func TestFromSenderToFiles(t *testing.T) {
+	skipBulkIfShort(t)
 	eachMode(t, handshakeModes, func(t *testing.T, mode Mode) {
 		testenv.CheckLeaks(t)
 		packetSize, size := 6456, 10*ringtest.BlockSize+6456
@@ -94,6 +95,7 @@ func TestStreamsEndAnywhere(t *testing.T) {
 }
 
 func TestBlocksLongerThanOneWrite(t *testing.T) {
+	skipBulkIfShort(t)
 	s := newStation(t, onDeviceB(), ringbuf.Config{BlockSize: 2 * (maxChunk - 100), Blocks: 2}, Config{Single: true})
 	data := ringtest.Data(1, 3*(maxChunk-100)) // ends where a Write does
 	sent := s.send(bytes.NewReader(data), SendConfig{})
@@ -122,6 +124,7 @@ func wantPlacedOrZeroed(t *testing.T, got, want []byte, size int, stats Stats) {
 }
 
 func TestDatagramsUnderLoss(t *testing.T) {
+	skipBulkIfShort(t)
 	const strip, stored = 16, 3228
 	_, b := testenv.Devices()
 	loss := testenv.Impair(t, testenv.Faults{LossPercent: 4, DuplicatePercent: 4}, b)
@@ -336,6 +339,7 @@ func TestStaticSetUpWithACSender(t *testing.T) {
 }
 
 func TestExampleProgram(t *testing.T) {
+	skipBulkIfShort(t)
 	dir := t.TempDir()
 	testenv.Run(t, testenv.Command{Path: testenv.Build(t, "../../examples/ringbuf"), Args: []string{dir}})
 	_, got := ringtest.ReadFiles(t, dir)

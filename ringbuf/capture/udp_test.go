@@ -50,6 +50,7 @@ func sendFrom(t *testing.T, ns *testenv.Namespace, to netip.AddrPort, data []byt
 }
 
 func TestUDPUnderLoss(t *testing.T) {
+	skipBulkIfShort(t)
 	const strip, stored = 64, 8192
 	ns := testenv.NewNamespace(t)
 	_, b := testenv.Devices()

@@ -167,7 +167,9 @@ var (
 	errClientClosed = &Error{Code: Canceled, Message: "the client is closed", cause: net.ErrClosed}
 	errServerClosed = fmt.Errorf("rpc: the server is closed: %w", net.ErrClosed)
 	errPeerClosed   = errors.New("the peer closed the connection")
-	errProtocol     = errors.New("protocol violation")
+	errDamaged      = errors.New("an RDMA Read brought other bytes than were offered: " +
+		"Soft-RoCE in Linux 6.1 can do that when it retries, and so does a Buffer that is changed while in use")
+	errProtocol = errors.New("protocol violation")
 )
 
 func violation(format string, args ...any) error {

@@ -241,3 +241,31 @@ func TestCallInFlightIsNotStartedAgain(t *testing.T) {
 		t.Errorf("got %q, %v after %d runs", call.Reply, err, s.Started.Load())
 	}
 }
+
+func TestReadThatSlipsIsNeverDelivered(t *testing.T) {
+	rpc.MemSoftware.Store(true)
+	defer rpc.MemSoftware.Store(false)
+	checkLeaks(t)
+	var log suite.Log
+	s, c := overMemory.Pair(t, rpc.Config{Logger: log.Logger()})
+	s.LetGo()
+	const size = 200 << 10 // one offer, and several Reads
+	buffer, err := c.NewBuffer(size)
+	suite.Must(t, err)
+	for _, memory := range [][]byte{make([]byte, size), buffer.Bytes()} {
+		copy(memory, suite.Pattern(size, 0))
+		rpc.MemSlips.Store(1)
+		_, err = c.Call(suite.Context(t), "hold", memory, nil)
+		suite.WantError(t, err, rpc.Unavailable, suite.MayHaveRun)
+		suite.Must(t, buffer.Wait(suite.Context(t)))
+
+		rpc.MemSlips.Store(1)
+		_, err = c.Call(suite.Context(t), "fetch", make([]byte, size>>10), memory)
+		suite.WantText(t, err, "other bytes than were offered")
+		suite.Must(t, buffer.Wait(suite.Context(t)))
+		suite.Echo(t, c, 3*size+1)
+	}
+	if n := s.Started.Load(); n != 0 {
+		t.Errorf("%d damaged requests reached the handler", n)
+	}
+}

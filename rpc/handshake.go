@@ -107,9 +107,13 @@ func (c *conn) block(i int) span {
 }
 
 func (c *conn) hello(calls, allowance int) []byte {
+	var flags uint32
+	if c.software {
+		flags = helloWantsSums
+	}
 	return hello{
 		blockSize: c.endpoint.MetadataBlockSize, receives: c.receives,
-		calls: calls, maxMessage: c.endpoint.MaxMessageSize, allowance: allowance,
+		calls: calls, maxMessage: c.endpoint.MaxMessageSize, allowance: allowance, flags: flags,
 	}.encode()
 }
 
@@ -120,6 +124,7 @@ func (c *conn) agree(peer hello, calls int) {
 	c.maxMessage = min(e.MaxMessageSize, peer.maxMessage)
 	c.maxCalls = min(calls, peer.calls)
 	c.credits, c.peerReceives = peer.receives, peer.receives
+	c.sendSums = peer.flags&helloWantsSums != 0
 
 	c.info = c.link.describe()
 	c.maxReadBytes, c.spinner.Budget = maxReads*chunkSize, cmp.Or(time.Duration(e.rdma.Spin), spin.DefaultBudget)

@@ -26,6 +26,11 @@ var (
 	memKeys      atomic.Uint32
 	memLinks     sync.Map // the clients' ends that are open
 
+	// MemSoftware makes new links pass for Soft-RoCE. MemSlips is how many Reads
+	// are still to succeed with a packet out of place, as they can there.
+	MemSoftware atomic.Bool
+	MemSlips    atomic.Int32
+
 	// MemRulesBroken counts what a card would have punished.
 	MemRulesBroken atomic.Int64
 )
@@ -65,6 +70,8 @@ var memHold struct {
 	on    bool
 	reads []func()
 }
+
+const memMTU = 1024
 
 type memNetwork struct{}
 
@@ -180,7 +187,7 @@ type memEvent struct {
 
 func (l *memLink) open(sends, receives int) (linkTraits, error) {
 	l.depth = sends
-	return linkTraits{domain: l.domain, sends: sends, receives: receives}, nil
+	return linkTraits{domain: l.domain, sends: sends, receives: receives, software: MemSoftware.Load()}, nil
 }
 
 func (l *memLink) connect(ctx context.Context, hello []byte) ([]byte, error) {
@@ -285,7 +292,12 @@ func (l *memLink) postRead(o op) {
 		case o.address > uint64(len(source)) || len(source)-int(o.address) < o.local.length:
 			l.cutLocked(fmt.Errorf("remote access error: key %d", o.key))
 		default:
-			copy(o.local.bytes(), source[o.address:])
+			target := o.local.bytes()
+			copy(target, source[o.address:])
+			if len(target) > 2*memMTU && MemSlips.Load() > 0 {
+				MemSlips.Add(-1)
+				copy(target[memMTU:2*memMTU], target[2*memMTU:])
+			}
 			l.complete(memEvent{event{kind: eventRead}, slot})
 		}
 	}
@@ -357,5 +369,5 @@ func (l *memLink) close() error {
 func (l *memLink) free() error { return nil }
 
 func (l *memLink) describe() ConnectionInfo {
-	return ConnectionInfo{Local: "memory", Remote: "memory"}
+	return ConnectionInfo{Local: "memory", Remote: "memory", MTU: memMTU}
 }

@@ -137,6 +137,7 @@ var (
 		"too much metadata":   packetOf(encode(frame{kind: frameBegin, id: firstID, flags: flagAsk, short: 4, word: 1 << 20}, "")),
 		"broken metadata":     packetOf(encode(frame{kind: frameMessage, id: firstID, short: 4, word: 6}, "echo\xff\xff")),
 		"an empty begin":      packetOf(encode(frame{kind: frameBegin, id: firstID}, "")),
+		"a missing checksum":  packetOf(encode(frame{kind: frameOffer, flags: flagSum, size: 1}, "")),
 		"an empty chunk":      packetOf(encode(frame{kind: frameData}, "")),
 	}
 	badRequests = map[string][]byte{
@@ -345,8 +346,8 @@ func TestWireFormat(t *testing.T) {
 		}
 	}
 	const (
-		clientHello = "GVRP\x01\x00\x00\x00" + "\x00\x04\x00\x00" + "\x10\x00\x08\x00" + "\x00\x00\x10\x00" + "\x00\x00\x00\x00"
-		serverHello = "GVRP\x01\x00\x00\x00" + "\x00\x04\x00\x00" + "\x08\x00\x00\x04" + "\x00\x00\x10\x00" + "\xe8\x03\x00\x00"
+		clientHello = "GVRP\x01\x00\x00\x00" + "\x00\x04\x00\x00" + "\x10\x00\x08\x00" + "\x00\x00\x10\x00" + "\x00\x00\x00\x00" + "\x00\x00\x00\x00"
+		serverHello = "GVRP\x01\x00\x00\x00" + "\x00\x04\x00\x00" + "\x08\x00\x00\x04" + "\x00\x00\x10\x00" + "\xe8\x03\x00\x00" + "\x00\x00\x00\x00"
 		request     = "\x22\x00\x00\x00" + "\x00\x00\x00\x00" +
 			"\x01\x00\x04\x00" + "\x02\x00\x01\x00" + "\x04\x00\x00\x00" + "\x02\x00\x00\x00" + "\x00\x87\x93\x03\x00\x00\x00\x00" + "echohi"
 		reply = "\x1e\x00\x00\x00" + "\x01\x00\x00\x00" +
@@ -355,6 +356,26 @@ func TestWireFormat(t *testing.T) {
 	exchange(clientHello+request, serverHello+reply)
 	exchange("GVRP\x02\x00\x00\x00", string(encodeRefusal("protocol violation: protocol version 2 was offered, and only 1 is supported")))
 	exchange("GET / HTTP/1.1\r\n\r\n", "GVRP\x01\x00\x37\x00protocol violation: the peer does not speak goverbs RPC")
+}
+
+// TestChecksum follows docs/rpc-protocol.md step by step.
+func TestChecksum(t *testing.T) {
+	data := []byte(strings.Repeat("0123456789abcdefg", 5))
+	for n := range len(data) {
+		want := uint64(n)
+		for at := 0; at < n; {
+			word, size := uint64(data[at]), 1
+			if at < n/32*32 {
+				word, size = le.Uint64(data[at:]), 8
+			}
+			want ^= word
+			want = (want<<29 | want>>35) * 0x9e3779b97f4a7c15
+			at += size
+		}
+		if got := checksum(data[:n]); got != want {
+			t.Errorf("%d bytes give %#x, want %#x", n, got, want)
+		}
+	}
 }
 
 func TestDialOfAMuteSocketEnds(t *testing.T) {

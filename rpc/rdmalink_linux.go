@@ -165,13 +165,16 @@ func (l *rdmaLink) translate(events []event, err error) (int, error) {
 	return len(events), err
 }
 
+// flushPatience is spent in full only on a flush that the device itself began.
+const flushPatience = 500 * time.Millisecond
+
 // failure explains a failed completion. A flush has no cause of its own, and
-// comes just before the connection manager gives one.
+// comes just before the connection manager gives one, even on a busy host.
 func (l *rdmaLink) failure(c *work.Completion) error {
 	if c.Status == work.Flushed {
 		select {
 		case <-l.conn.Done():
-		case <-time.After(20 * time.Millisecond):
+		case <-time.After(flushPatience):
 		}
 	}
 	switch err := l.conn.Err(); {

@@ -64,6 +64,10 @@ type fetch struct {
 	address        uint64
 	key            uint32
 
+	summed bool // the offer came with a checksum of the body from start
+	start  int
+	sum    uint64
+
 	target lease
 	loan   *loan
 	last   bool // of its offer
@@ -77,6 +81,7 @@ type transfers struct {
 	reads                   queue[fetch] // in flight
 	offeredBytes, readBytes int          // in offers and in reads
 	releases                int          // offers that are done with, to be reported
+	sendSums                bool
 }
 
 // packMessage packs a message whole, or announces it if it is large. Without
@@ -168,7 +173,11 @@ func (c *conn) offerChunk(o *outbound) int {
 			return c.packData(o.id, o.body)
 		}
 	}
-	b := c.reserve(0)
+	extra := 0
+	if c.sendSums {
+		extra = sumSize
+	}
+	b := c.reserve(extra)
 	if b == nil {
 		c.sources.give(source)
 		return 0
@@ -181,6 +190,10 @@ func (c *conn) offerChunk(o *outbound) int {
 	f := frame{
 		kind: frameOffer, id: o.id, size: uint32(source.length),
 		word: source.region.key, wide: source.region.address + uint64(source.offset),
+	}
+	if c.sendSums {
+		f.flags = flagSum
+		le.PutUint64(b[frameSize:], checksum(source.bytes()))
 	}
 	f.put(b)
 	c.offers.push(offer{source, o.loan})
@@ -223,7 +236,11 @@ func (c *conn) handleChunk(f *frame, data []byte) error {
 		if c.stream || n > chunkSize || c.fetches.len()+c.releases >= maxOffers {
 			return violation("an offer of %d bytes that can't be read", n)
 		}
-		c.fetches.push(fetch{in: in, offset: offset, length: n, address: f.wide, key: f.word})
+		chunk := fetch{in: in, offset: offset, length: n, address: f.wide, key: f.word}
+		if f.flags&flagSum != 0 {
+			chunk.summed, chunk.start, chunk.sum = true, offset, le.Uint64(data)
+		}
+		c.fetches.push(chunk)
 		return nil
 	}
 	switch {
@@ -302,6 +319,9 @@ func (c *conn) readDone() error {
 	c.targets.give(read.target)
 	read.loan.release()
 	if read.last {
+		if read.summed && !read.in.dropped && checksum(read.in.body[read.start:read.offset+read.length]) != read.sum {
+			return errDamaged
+		}
 		c.releases++
 	}
 	c.progressed()

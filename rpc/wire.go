@@ -5,6 +5,7 @@ package rpc
 import (
 	"encoding/binary"
 	"fmt"
+	"math/bits"
 	"strings"
 	"time"
 )
@@ -15,7 +16,7 @@ const (
 	protocolMagic   = "GVRP"
 	protocolVersion = 1
 
-	helloSize        = 24
+	helloSize        = 28
 	maxRefusalText   = 120 // what fits the private data of a CM reject
 	packetHeaderSize = 4
 	frameSize        = 24
@@ -51,6 +52,7 @@ const (
 	flagAsk            = 1 << iota // request: its bytes wait for frameProceed
 	flagDefaultTimeout             // request: the caller chose no deadline
 	flagNotRun                     // reply: no handler saw the request
+	flagSum                        // offer: the chunk's checksum follows
 )
 
 // A frame is the fixed header of each item in a packet. What the fields with
@@ -93,6 +95,8 @@ func (f *frame) parse(b []byte) (body, rest []byte, err error) {
 		n = int(f.word) + int(f.size)
 	} else if f.kind == frameData {
 		n = int(f.size)
+	} else if f.kind == frameOffer && f.flags&flagSum != 0 {
+		n = sumSize
 	}
 	if n > len(b) {
 		return nil, nil, violation("a frame claims %d bytes where %d remain", n, len(b))
@@ -110,7 +114,11 @@ type hello struct {
 	calls      int // how many may be in flight
 	maxMessage int
 	allowance  int // server: bytes of large requests that need not ask
+	flags      uint32
 }
+
+// helloWantsSums asks for a checksum with every offer.
+const helloWantsSums = 1
 
 func (h hello) encode() []byte {
 	b := appendPreamble(nil, 0)
@@ -118,7 +126,8 @@ func (h hello) encode() []byte {
 	b = le.AppendUint16(b, uint16(h.receives))
 	b = le.AppendUint16(b, uint16(h.calls))
 	b = le.AppendUint32(b, uint32(h.maxMessage))
-	return le.AppendUint32(b, uint32(h.allowance))
+	b = le.AppendUint32(b, uint32(h.allowance))
+	return le.AppendUint32(b, h.flags)
 }
 
 // encodeRefusal gives the server's answer to a client that it won't accept.
@@ -163,6 +172,7 @@ func parseHello(b []byte) (hello, error) {
 		calls:      int(le.Uint16(b[14:])),
 		maxMessage: int(le.Uint32(b[16:])),
 		allowance:  int(le.Uint32(b[20:])),
+		flags:      le.Uint32(b[24:]),
 	}
 	if h.blockSize < minBlockSize || h.blockSize > maxBlockSize || h.receives < minReceives ||
 		h.calls == 0 || h.maxMessage == 0 || h.maxMessage > maxMessageSize {
@@ -178,6 +188,25 @@ func (f *frame) checkSizes(maxPayload int) error {
 		return violation("a message of %d+%d bytes exceeds the agreed limit", f.word, f.size)
 	}
 	return nil
+}
+
+const sumSize = 8
+
+// checksum guards a chunk against Soft-RoCE. In Linux 6.1 its requester begins
+// a retry without a lock against its completer, and may then ask for the rest
+// of a Read at the wrong address: the Read succeeds, with packets out of place.
+//
+// It is no CRC because emulators run those instructions a bit at a time.
+func checksum(b []byte) uint64 {
+	mix := func(sum, word uint64) uint64 { return bits.RotateLeft64(sum^word, 29) * 0x9e3779b97f4a7c15 }
+	sum := uint64(len(b))
+	for ; len(b) >= 32; b = b[32:] {
+		sum = mix(mix(mix(mix(sum, le.Uint64(b)), le.Uint64(b[8:])), le.Uint64(b[16:])), le.Uint64(b[24:]))
+	}
+	for _, last := range b {
+		sum = mix(sum, uint64(last))
+	}
+	return sum
 }
 
 var epoch = time.Now()

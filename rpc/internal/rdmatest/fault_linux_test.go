@@ -1,11 +1,14 @@
 package rdmatest
 
 import (
+	"context"
 	"errors"
 	"math/rand/v2"
 	"os"
 	"path/filepath"
 	"strconv"
+	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -107,6 +110,7 @@ type arena struct {
 	t              *testing.T
 	job            job
 	client, server *testenv.Process
+	all            []*testenv.Process // those that were killed too
 	random         *rand.Rand
 }
 
@@ -117,9 +121,13 @@ func (a *arena) outage() { time.Sleep(time.Duration(a.random.Int64N(int64(2 * ke
 
 func (a *arena) startServer() {
 	a.server, a.job.URL = startServer(a.t, a.job.command(a.t, serverRole))
+	a.all = append(a.all, a.server)
 }
 
-func (a *arena) startClient() { a.client = testenv.Start(a.t, a.job.command(a.t, clientRole)) }
+func (a *arena) startClient() {
+	a.client = testenv.Start(a.t, a.job.command(a.t, clientRole))
+	a.all = append(a.all, a.client)
+}
 
 func (a *arena) kill(p *testenv.Process) {
 	p.Signal(syscall.SIGKILL)
@@ -164,6 +172,13 @@ func runFaults(t *testing.T, calls, count int) {
 	suite.Must(t, err)
 	defer ledger.Close()
 
+	// A host that starves the guest lets no handshake finish in time.
+	ctx, cancel := context.WithCancel(t.Context())
+	var watching sync.WaitGroup
+	watching.Go(func() { ledger.WatchStalls(ctx, keepalive/4) })
+	defer watching.Wait()
+	defer cancel()
+
 	a.startServer()
 	a.startClient()
 	loss := testenv.Impair(t, testenv.Faults{LossPercent: 5})
@@ -189,6 +204,11 @@ func runFaults(t *testing.T, calls, count int) {
 	stop(t, a.client)
 	stop(t, a.server)
 	ledger.Audit(t)
+	slips := 0
+	for _, p := range a.all {
+		slips += strings.Count(p.Stderr(), "other bytes than were offered")
+	}
+	t.Logf("checksums caught %d Reads", slips)
 	if t.Logf("%d faults, the longest of %v, and %d packets dropped", count, longest.Round(time.Millisecond), loss.Dropped()); loss.Dropped() == 0 {
 		t.Error("nothing was lost")
 	}

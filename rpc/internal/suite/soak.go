@@ -31,7 +31,8 @@ type Ledger struct {
 
 type ledgerHeader struct {
 	begun, succeeded, damaged atomic.Uint64
-	calmSince                 atomic.Int64 // the end of the last fault, in Unix nanoseconds
+	outlasted                 atomic.Uint64 // calls whose long deadline passed in or just after a fault
+	calmSince                 atomic.Int64  // the end of the last fault, in Unix nanoseconds
 }
 
 type ledgerEntry struct{ runs, outcome atomic.Uint32 }
@@ -43,8 +44,11 @@ const (
 	outcomeNotSent
 	outcomeMayHaveRun
 	outcomeWrong
+	outcomeHung
 	outcomes
 )
+
+var outcomeNames = [outcomes]string{"died with its client", "succeeded", "was not sent", "may have run", "was wrong", "hung"}
 
 const ledgerEntries = 4 << 20
 
@@ -84,6 +88,18 @@ func (l *Ledger) Disturb(fault func()) {
 	l.header.calmSince.Store(math.MaxInt64)
 	fault()
 	l.header.calmSince.Store(time.Now().UnixNano())
+}
+
+// WatchStalls counts it as a fault, until ctx ends, whenever the machine keeps
+// this goroutine from running for longer than limit.
+func (l *Ledger) WatchStalls(ctx context.Context, limit time.Duration) {
+	for ctx.Err() == nil {
+		before := time.Now()
+		time.Sleep(limit / 4)
+		if since := l.header.calmSince.Load(); time.Since(before) > limit && since != math.MaxInt64 {
+			l.header.calmSince.CompareAndSwap(since, time.Now().UnixNano())
+		}
+	}
 }
 
 // calm tells whether a client has had time to recover, backing off as it does.
@@ -170,10 +186,16 @@ func (l *Ledger) call(c *rpc.Client, id uint64, request, room []byte) (outcome u
 	case err == nil && bytes.Equal(reply, Pattern(replySize, ^id)):
 		l.header.succeeded.Add(1)
 		return outcomeSucceeded
-	case code != rpc.Unavailable && (code != rpc.DeadlineExceeded || timeout == Patience/2 && l.calm()):
-		fmt.Fprintf(os.Stderr, "call %d was wrong or hung: %d bytes, %v\n", id, len(reply), err)
+	case code != rpc.Unavailable && code != rpc.DeadlineExceeded:
+		fmt.Fprintf(os.Stderr, "call %d was wrong: %d bytes of %d, %v\n", id, len(reply), replySize, err)
 		return outcomeWrong
-	case errors.Is(err, rpc.ErrNotSent):
+	case code == rpc.DeadlineExceeded && timeout == Patience/2 && l.calm():
+		fmt.Fprintf(os.Stderr, "call %d hung: %v\n", id, err)
+		return outcomeHung
+	case code == rpc.DeadlineExceeded && timeout == Patience/2:
+		l.header.outlasted.Add(1)
+	}
+	if errors.Is(err, rpc.ErrNotSent) {
 		return outcomeNotSent
 	}
 	return outcomeMayHaveRun
@@ -187,8 +209,8 @@ func (l *Ledger) Audit(tb testing.TB) {
 	for id := uint64(1); id <= begun; id++ {
 		runs, outcome := l.entries[id].runs.Load(), l.entries[id].outcome.Load()
 		counts[outcome]++
-		if runs > 1 || outcome == outcomeSucceeded && runs != 1 || outcome == outcomeNotSent && runs != 0 || outcome == outcomeWrong {
-			tb.Errorf("call %d ran %d times, and has the outcome %d", id, runs, outcome)
+		if runs > 1 || outcome == outcomeSucceeded && runs != 1 || outcome == outcomeNotSent && runs != 0 || outcome >= outcomeWrong {
+			tb.Errorf("call %d ran %d times, and %s", id, runs, outcomeNames[outcome])
 		}
 	}
 	if n := l.header.damaged.Load(); n > 0 {
@@ -197,6 +219,6 @@ func (l *Ledger) Audit(tb testing.TB) {
 	if counts[outcomeMayHaveRun] == 0 {
 		tb.Error("no fault hit a call")
 	}
-	tb.Logf("%d calls: %d succeeded, %d were not sent, %d may have run, %d died with their client",
-		begun, counts[outcomeSucceeded], counts[outcomeNotSent], counts[outcomeMayHaveRun], counts[outcomeUnknown])
+	tb.Logf("%d calls: %d succeeded, %d were not sent, %d may have run, %d died with their client; a fault outlasted %d",
+		begun, counts[outcomeSucceeded], counts[outcomeNotSent], counts[outcomeMayHaveRun], counts[outcomeUnknown], l.header.outlasted.Load())
 }

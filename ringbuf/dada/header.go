@@ -64,7 +64,7 @@ const keyPattern = `[A-Za-z_][A-Za-z0-9_.\-/\[\]]*`
 
 var (
 	validKey = regexp.MustCompile(`^` + keyPattern + `$`)
-	keyLine  = regexp.MustCompile(`^(` + keyPattern + `)([ \t]*=[ \t]*|:[ \t]+|[ \t]+|$)`)
+	keyLine  = regexp.MustCompile(`^(` + keyPattern + `)([ \t]*=[= \t]*|:[ \t][= \t]*|[ \t]+|$)`)
 	comment  = regexp.MustCompile(`(^|[ \t])#`)
 	newlines = strings.NewReplacer("\r\n", "\n", "\r", "\n")
 

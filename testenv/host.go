@@ -211,6 +211,8 @@ func runGuests(guests []guestRequest) ([]Result, error) {
 	}
 	results := make([]Result, len(guests))
 	errs := make([]error, len(guests))
+	ctx, cancel := context.WithCancelCause(context.Background())
+	defer cancel(nil)
 	var wg sync.WaitGroup
 	for i, g := range guests {
 		kind := strconv.Itoa(i)
@@ -222,9 +224,10 @@ func runGuests(guests []guestRequest) ([]Result, error) {
 		wg.Go(func() {
 			var stdout, stderr bytes.Buffer
 			cfg := guest.Config{Kernel: g.Kernel, NoRDMA: g.NoRDMA, Cable: cable[i], MAC: slotMAC(i).String(), Stdout: &stdout, Stderr: &stderr}
-			status, err := runSelf(context.Background(), cfg, limit, g.Args, guestVar+"="+kind, roleVar+"="+g.Role)
+			status, err := runSelf(ctx, cfg, limit, g.Args, guestVar+"="+kind, roleVar+"="+g.Role)
 			results[i] = Result{Status: status, Stdout: stdout.String(), Stderr: stderr.String()}
 			if err != nil {
+				cancel(errors.New("the other guest failed"))
 				errs[i] = fmt.Errorf("role %s: %w\nits output:\n%s%s", g.Role, err, &stdout, &stderr)
 			}
 		})

@@ -5,6 +5,8 @@ package guest
 import (
 	"bytes"
 	"errors"
+	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 	"testing/iotest"
@@ -50,6 +52,23 @@ func FuzzPayload(f *testing.F) {
 
 func TestUnknownKernel(t *testing.T) {
 	if err := Fetch(t.Context(), Config{Kernel: "5.4"}); err == nil || !strings.Contains(err.Error(), "none of 6.1, 6.12, host") {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestFailedBootIsRepeatedOnce(t *testing.T) {
+	if _, err := staticBusybox(); err != nil {
+		t.Skip(err)
+	}
+	dir := t.TempDir()
+	t.Setenv("PATH", dir+":"+os.Getenv("PATH"))
+	qemu := filepath.Join(dir, platform.qemu)
+	if err := errors.Join(os.WriteFile(filepath.Join(dir, "modules.dep"), nil, 0o644),
+		os.WriteFile(qemu, []byte("#!/bin/sh\nprintf x >>\"$0.runs\"; cat \"$0.runs\"\n"), 0o755)); err != nil {
+		t.Fatal(err)
+	}
+	err := boot(t.Context(), &Config{}, &kernel{dir: dir}, func(*machine) error { return nil })
+	if !errors.Is(err, errNoBoot) || !strings.HasSuffix(err.Error(), "\nxx") {
 		t.Errorf("got %v", err)
 	}
 }

@@ -6,6 +6,7 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -72,13 +73,23 @@ func boot(ctx context.Context, cfg *Config, k *kernel, use func(*machine) error)
 		return err
 	}
 	args := append(cfg.qemuArgs(k), "-initrd", fmt.Sprint("/proc/self/fd/", originFD))
-	return withQEMU(ctx, cfg, args, initramfs, func(m *machine) error {
-		if _, err := m.ports[jobPort].Read(make([]byte, 1)); err != nil {
-			return errStopped
-		}
-		return use(m)
-	})
+	start := func() error {
+		return withQEMU(ctx, cfg, args, initramfs, func(m *machine) error {
+			if _, err := m.ports[jobPort].Read(make([]byte, 1)); err != nil {
+				return errNoBoot
+			}
+			return use(m)
+		})
+	}
+	// No job has run yet, so a boot that an overloaded host upset can be repeated.
+	if err = start(); errors.Is(err, errNoBoot) {
+		fmt.Fprintf(os.Stderr, "testenv: trying once more, because %v\n", err)
+		err = start()
+	}
+	return err
 }
+
+var errNoBoot = errors.New("the guest stopped as it booted")
 
 // withQEMU runs QEMU for as long as use does. An error of use gains the end of
 // the guest's console.

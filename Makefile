@@ -34,12 +34,12 @@ export GORACE := atexit_sleep_ms=0 $(GORACE)
 STATIC := go build -ldflags '-s -w -X main.version=$(VERSION)'
 
 LINT_VERSION := 2.15.0
-LINT := $(if $(filter $(LINT_VERSION),$(shell golangci-lint version --short 2>/dev/null)),golangci-lint,$(CURDIR)/bin/lint-$(LINT_VERSION)/golangci-lint)
+OWN_LINT := $(if $(filter $(LINT_VERSION),$(shell golangci-lint version --short 2>/dev/null)),,bin/lint-$(LINT_VERSION)/golangci-lint)
 
 # Test steps take turns. The others use the CPU time that tests leave: SOON for
 # what a later test step needs, IDLE for the rest.
-IN_TURN := flock --close $(CURDIR)/Makefile
-SOON := GOGC=200 nice
+IN_TURN := flock --close Makefile
+SOON := GOGC=200 nice -n 19
 IDLE := GOGC=200 chrt --idle 0
 START := $(shell date +%s)
 DONE = echo "== $@: done after $$(($$(date +%s) - $(START))) s"
@@ -117,15 +117,15 @@ vet: compile-cross packages
 	@GOARCH=$(OTHER_ARCH) $(IDLE) go vet -C bench ./...
 	@$(DONE)
 
-lint: compile packages $(filter /%,$(LINT))
-	@$(IDLE) $(LINT) run ./...
-	@cd bench && CGO_ENABLED=1 $(IDLE) $(LINT) run --config ../.golangci.yml ./...
+lint: compile packages $(OWN_LINT)
+	@$(IDLE) $(or $(OWN_LINT),golangci-lint) run ./...
+	@cd bench && CGO_ENABLED=1 $(IDLE) $(if $(OWN_LINT),../$(OWN_LINT),golangci-lint) run --config ../.golangci.yml ./...
 	@$(DONE)
 
 # Most of its linters never run here, so they are compiled without optimisation.
 %/golangci-lint: | compile
 	@echo "building golangci-lint $(LINT_VERSION) into $(@D)"
-	@GOBIN=$(@D) $(IDLE) go install -ldflags '-s -w' -gcflags 'github.com/...=-N -l -dwarf=false' \
+	@GOBIN="$$PWD/$(@D)" $(IDLE) go install -ldflags '-s -w' -gcflags 'github.com/...=-N -l -dwarf=false' \
 		github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$(LINT_VERSION) 2>&1 | sed '/^go: downloading/d'
 
 test-guest: compile setup
@@ -135,7 +135,7 @@ test-guest: compile setup
 # The tests of make dist need the other architecture.
 test-native: compile-cross setup
 	@status=0; $(IN_TURN) $(GO_TEST) $(NATIVE_PACKAGES) || status=1; \
-		$(if $(BENCH_PACKAGES),(cd bench && CGO_ENABLED=1 $(IN_TURN) $(GO_TEST) $(BENCH_PACKAGES)) || status=1;) exit $$status
+		$(if $(BENCH_PACKAGES),CGO_ENABLED=1 $(IN_TURN) env -C bench $(GO_TEST) $(BENCH_PACKAGES) || status=1;) exit $$status
 	@$(DONE)
 
 test-race: compile-race setup
@@ -149,11 +149,11 @@ soak: compile setup
 fuzz: compile setup
 	@grep -ro --include='*_test.go' --exclude-dir=testdata '^func Fuzz[A-Za-z0-9_]*' . | while IFS=': ' read -r file _ target; do \
 		echo "== $$target in $${file%/*}"; \
-		(cd $${file%/*} && $(IN_TURN) $(GO_TEST) -run '^$$' -fuzz "^$$target$$" -fuzztime $(FUZZTIME) </dev/null); \
+		$(IN_TURN) env -C $${file%/*} $(GO_TEST) -run '^$$' -fuzz "^$$target$$" -fuzztime $(FUZZTIME) </dev/null; \
 	done
 
 bench: compile setup
-	cd bench && CGO_ENABLED=1 $(IN_TURN) go run .
+	CGO_ENABLED=1 $(IN_TURN) go run -C bench .
 
 dist:
 	for arch in amd64 arm64; do \

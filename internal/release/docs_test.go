@@ -12,6 +12,7 @@ import (
 	"path"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 )
@@ -127,5 +128,36 @@ func TestDocsShowTheTestedConsumer(t *testing.T) {
 	check(t, err)
 	if !strings.Contains(pages(t)[top+"/docs/testing.md"], string(code)) {
 		t.Error("the example in docs/testing.md differs from testdata/consumer/echo_test.go")
+	}
+}
+
+// anchors returns what links to a page's headings end in.
+func anchors(text string) (all []string) {
+	for _, match := range regexp.MustCompile(`(?m)^#+ (.*)`).FindAllStringSubmatch(text, -1) {
+		words := regexp.MustCompile(`[^\pL\pN _-]`).ReplaceAllString(strings.ToLower(match[1]), "")
+		all = append(all, strings.ReplaceAll(words, " ", "-"))
+	}
+	return all
+}
+
+func TestLinksLeadSomewhere(t *testing.T) {
+	texts, linked := pages(t), map[string]bool{top + "/README.md": true}
+	for page, text := range texts {
+		prose := regexp.MustCompile("(?s)```.*?```|`[^`]*`").ReplaceAllString(text, "")
+		for _, link := range regexp.MustCompile(`\]\(([^):#]*)(?:#([^)]*))?\)`).FindAllStringSubmatch(prose, -1) {
+			target := page
+			if link[1] != "" {
+				target = filepath.Join(filepath.Dir(page), link[1])
+				linked[target] = true
+			}
+			if _, err := os.Stat(target); err != nil || link[2] != "" && !slices.Contains(anchors(texts[target]), link[2]) {
+				t.Errorf("%s: the link %s leads nowhere", page, link[0][1:])
+			}
+		}
+	}
+	for page := range texts {
+		if !linked[page] {
+			t.Errorf("nothing links to %s", page)
+		}
 	}
 }

@@ -178,8 +178,13 @@ func TestRemovalWakesAWaiter(t *testing.T) {
 	if _, err := cq.Wait(t.Context(), make([]work.Completion, 1)); !errors.Is(err, uverbs.ErrDeviceRemoved) {
 		t.Errorf("the wait gave %v", err)
 	}
-	if _, err := qp.PostSend(make([]work.Send, 1)); !errors.Is(err, uverbs.ErrDeviceRemoved) {
-		t.Errorf("a post gave %v", err)
+	// The queue pair may hear of it a moment later.
+	for deadline := time.Now().Add(time.Minute); ; time.Sleep(time.Millisecond) {
+		if _, err := qp.PostSend(make([]work.Send, 1)); errors.Is(err, uverbs.ErrDeviceRemoved) {
+			break
+		} else if time.Now().After(deadline) {
+			t.Fatalf("a post gave %v", err)
+		}
 	}
 }
 

@@ -98,7 +98,7 @@ func move(into, from []byte) {
 	for ; len(from) >= chunk; into, from = into[chunk:], from[chunk:] {
 		*(*[chunk]byte)(into) = *(*[chunk]byte)(from)
 	}
-	for i := 0; i < len(from); i++ { //nolint:intrange // a range loop could become a call of copy
+	for i := 0; i < len(from); i++ { //nolint:intrange,staticcheck // copy is watched, and a range loop could become one
 		into[i] = from[i]
 	}
 }

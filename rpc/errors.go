@@ -168,7 +168,7 @@ var (
 	errServerClosed = fmt.Errorf("rpc: the server is closed: %w", net.ErrClosed)
 	errPeerClosed   = errors.New("the peer closed the connection")
 	errDamaged      = errors.New("an RDMA Read brought other bytes than were offered: " +
-		"Soft-RoCE in Linux 6.1 can do that when it retries, and so does a Buffer that is changed while in use")
+		"Soft-RoCE may have retried it wrongly, or a Buffer was changed while in use")
 	errProtocol = errors.New("protocol violation")
 )
 

@@ -361,7 +361,7 @@ func TestWireFormat(t *testing.T) {
 // TestChecksum follows docs/rpc-protocol.md step by step.
 func TestChecksum(t *testing.T) {
 	data := []byte(strings.Repeat("0123456789abcdefg", 5))
-	for n := range len(data) {
+	for n := range data {
 		want := uint64(n)
 		for at := 0; at < n; {
 			word, size := uint64(data[at]), 1

@@ -192,9 +192,9 @@ func (f *frame) checkSizes(maxPayload int) error {
 
 const sumSize = 8
 
-// checksum guards a chunk against Soft-RoCE. In Linux 6.1 its requester begins
-// a retry without a lock against its completer, and may then ask for the rest
-// of a Read at the wrong address: the Read succeeds, with packets out of place.
+// checksum guards a chunk against Soft-RoCE. In Linux 6.1, req_retry takes a
+// Read's PSN and address without a lock against the completer. If the two
+// disagree, the Read succeeds with packets out of place.
 //
 // It is no CRC because emulators run those instructions a bit at a time.
 func checksum(b []byte) uint64 {

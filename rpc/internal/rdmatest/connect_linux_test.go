@@ -109,6 +109,9 @@ func TestShortResolveTimeoutIsTriedAgain(t *testing.T) {
 // TestListenBacklog stops a server while connection requests arrive. The kernel
 // drops those beyond the backlog, and they come again only seconds later.
 func TestListenBacklog(t *testing.T) {
+	if testing.Short() {
+		t.Skip("left to the full run")
+	}
 	testenv.CheckLeaks(t)
 	_, b := testenv.Devices()
 	const dials, backlog = 4, 2

@@ -102,8 +102,8 @@ func (l *Ledger) WatchStalls(ctx context.Context, limit time.Duration) {
 	}
 }
 
-// calm tells whether a client has had time to recover, backing off as it does.
-func (l *Ledger) calm() bool {
+// Calm tells whether a client has had time to recover, backing off as it does.
+func (l *Ledger) Calm() bool {
 	return time.Now().Add(-Patience/3).UnixNano() > l.header.calmSince.Load()
 }
 
@@ -189,7 +189,7 @@ func (l *Ledger) call(c *rpc.Client, id uint64, request, room []byte) (outcome u
 	case code != rpc.Unavailable && code != rpc.DeadlineExceeded:
 		fmt.Fprintf(os.Stderr, "call %d was wrong: %d bytes of %d, %v\n", id, len(reply), replySize, err)
 		return outcomeWrong
-	case code == rpc.DeadlineExceeded && timeout == Patience/2 && l.calm():
+	case code == rpc.DeadlineExceeded && timeout == Patience/2 && l.Calm():
 		fmt.Fprintf(os.Stderr, "call %d hung: %v\n", id, err)
 		return outcomeHung
 	case code == rpc.DeadlineExceeded && timeout == Patience/2:

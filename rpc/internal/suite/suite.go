@@ -7,6 +7,7 @@ import (
 	"errors"
 	"log/slog"
 	"math/rand/v2"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -248,7 +249,7 @@ func WantError(tb testing.TB, err error, code rpc.Code, notSent bool) {
 func WantText(tb testing.TB, err error, words ...string) {
 	tb.Helper()
 	for _, word := range words {
-		if err == nil || !bytes.Contains([]byte(err.Error()), []byte(word)) {
+		if err == nil || !strings.Contains(err.Error(), word) {
 			tb.Fatalf("got error %v; want one that says %q", err, word)
 		}
 	}

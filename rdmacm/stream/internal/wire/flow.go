@@ -111,7 +111,9 @@ func (f *Flow) Next() (Message, bool) {
 		ending = f.wanted
 	}
 	freed := min(f.consumed-f.announced, freedMask)
-	news := ending != f.told || freed >= f.step()
+	// Freed bytes are worth a message of their own once the peer, as far as
+	// this end can see, has half of the ring or less left to fill.
+	news := ending != f.told || freed >= f.step() && f.received-f.announced >= f.size/2
 	if m.Length == 0 && (!news || f.credits < creditsForNews) && (f.owed < Receives/2 || f.credits == 0) {
 		return Message{}, false
 	}

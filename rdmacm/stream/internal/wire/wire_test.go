@@ -66,6 +66,22 @@ func TestLiesAreRefused(t *testing.T) {
 	}
 }
 
+func TestFreedBytesAreReportedWhenThePeerRunsShort(t *testing.T) {
+	const quarter = MinRing / 4
+	for _, test := range []struct{ received, read, reported int }{
+		{quarter, quarter, 0}, {2 * quarter, 2 * quarter, 2 * quarter}, {4 * quarter, quarter - 1, 0}, {4 * quarter, quarter, quarter},
+	} {
+		f := NewFlow(MinRing)
+		if err := f.Receive(uint32(test.received), 0); err != nil {
+			t.Fatal(err)
+		}
+		f.Consumed(test.read)
+		if m, _ := f.Next(); int(m.Imm&freedMask) != test.reported {
+			t.Errorf("%+v: %d bytes were reported", test, m.Imm&freedMask)
+		}
+	}
+}
+
 // end is one side of a simulated connection.
 type end struct {
 	Flow

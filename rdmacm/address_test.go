@@ -17,6 +17,7 @@ import (
 )
 
 func TestWildcardListenerServesEveryDeviceAndFamily(t *testing.T) {
+	slow(t)
 	a, b := testenv.Devices()
 	l := listen(t, ":0", rdmacm.Config{})
 	for _, ends := range [][2]netip.Addr{{a.IPv4, b.IPv4}, {b.IPv4, a.IPv4}, {a.IPv6, b.IPv6}, {b.IPv6, a.IPv6}} {
@@ -80,6 +81,7 @@ func TestLoopbackListenerRefusesOtherHosts(t *testing.T) {
 }
 
 func TestNamedDeviceAndGIDIndex(t *testing.T) {
+	slow(t)
 	a, b := testenv.Devices()
 	l := listen(t, ":0", rdmacm.Config{Device: uverbs.Selector{Device: b.Name, GIDIndex: new(b.GIDIndex(t, b.IPv6))}})
 	client, server := connect(t, l, l.Addr().String(), rdmacm.Config{Device: uverbs.Selector{Device: a.Name, Port: 1}})
@@ -95,6 +97,7 @@ func TestNamedDeviceAndGIDIndex(t *testing.T) {
 }
 
 func TestLinkLocal(t *testing.T) {
+	slow(t)
 	a, b := testenv.Devices()
 	from, to := netip.MustParseAddr("fe80::a"), netip.MustParseAddr("fe80::b")
 	a.AddAddr(t, from)
@@ -105,6 +108,7 @@ func TestLinkLocal(t *testing.T) {
 }
 
 func TestAddressMovesToAnotherSlot(t *testing.T) {
+	slow(t)
 	a, b := testenv.Devices()
 	l := listen(t, ":0", rdmacm.Config{})
 	filler, moving := netip.MustParseAddr("2001:db8::71"), netip.MustParseAddr("2001:db8::72")
@@ -127,6 +131,7 @@ func TestAddressMovesToAnotherSlot(t *testing.T) {
 }
 
 func TestBondFailoverIsAnAddressChange(t *testing.T) {
+	slow(t)
 	if os.Getenv("GOVERBS_DEVICE") != "" {
 		t.Skip("it makes interfaces, so it runs only in a guest")
 	}

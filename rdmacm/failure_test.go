@@ -164,6 +164,11 @@ func TestBacklog(t *testing.T) {
 	if data := wantRejection(t, <-failures, rdmacm.RejectNoResources); !bytes.Equal(data, padded("", rdmacm.MaxRejectData)) {
 		t.Errorf("the rejection shows %q", data)
 	}
+	for range 2 {
+		_, err := l.Accept(within(t, 0))
+		wantError(t, err, context.DeadlineExceeded, "")
+	}
+	check(must(l.Request(limited(t))).Close()) // still there
 	check(l.Close())
 	wantRejection(t, <-failures, rdmacm.RejectApplication)
 	wantRejection(t, <-failures, rdmacm.RejectApplication)

@@ -103,7 +103,7 @@ func (l *Listener) Accept(ctx context.Context) (*Conn, error) {
 		}
 		// If the removed device was the listener's only one, Request says so next.
 		_, gone := errors.AsType[peerGoneError](err)
-		if !gone && !errors.Is(err, uverbs.ErrDeviceRemoved) || ctx.Err() != nil {
+		if !gone && !errors.Is(err, uverbs.ErrDeviceRemoved) {
 			return nil, errors.Join(err, c.Close())
 		}
 		_ = c.Close() // nobody knew of it
@@ -114,7 +114,11 @@ func (l *Listener) Accept(ctx context.Context) (*Conn, error) {
 // [Conn.PeerData], [Conn.Accept] and [Conn.Reject]. Its errors are like Accept's.
 func (l *Listener) Request(ctx context.Context) (*Conn, error) {
 	for {
-		event, err := l.channel.Next(ctx)
+		var event Event
+		err := ctx.Err() // an ended context must not use up a waiting request
+		if err == nil {
+			event, err = l.channel.Next(ctx)
+		}
 		if errors.Is(err, net.ErrClosed) {
 			err = context.Cause(l.failed)
 		}

@@ -28,6 +28,14 @@ func check(err error) {
 	}
 }
 
+// slow marks a test that is about the kernel rather than about goroutines, and
+// so isn't worth its time under the race detector.
+func slow(t *testing.T) {
+	if testing.Short() {
+		t.Skip("it is slow")
+	}
+}
+
 func wantError(t *testing.T, err, want error, text string) {
 	t.Helper()
 	if err == nil || want != nil && !errors.Is(err, want) || !strings.Contains(err.Error(), text) {
@@ -162,6 +170,7 @@ func padded(text string, size int) []byte {
 }
 
 func TestExample(t *testing.T) {
+	slow(t)
 	if out := testenv.Run(t, testenv.Command{Path: testenv.Build(t, "../examples/rdmacm")}).Stdout; out != "received \"hello over rdma\"\n" {
 		t.Errorf("the example printed %q", out)
 	}

@@ -101,7 +101,7 @@ func (r *configReader) findBlock(root hujson.Value) (*hujson.Object, error) {
 func (r *configReader) read(block *hujson.Object) (Config, []error) {
 	r.keys = configKeys(reflect.TypeFor[Config](), "", nil)
 	r.readSection(block, "")
-	if invalid, ok := r.config.Validate().(interface{ Unwrap() []error }); ok { //nolint:errorlint // it takes the join apart
+	if invalid, ok := r.config.Validate().(interface{ Unwrap() []error }); ok {
 		for _, err := range invalid.Unwrap() {
 			if e, ok := errors.AsType[*ConfigError](err); ok {
 				section, _, _ := strings.Cut(e.Key, ".")

@@ -2,6 +2,7 @@ package stream_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"strconv"
@@ -19,7 +20,7 @@ var sink = testenv.NewRole("sink", func(args []string) error {
 	fmt.Println("listening on", l.Addr().String())
 	c := must(l.Accept())
 	for buffer := make([]byte, 1<<20); ; {
-		if _, err := c.Read(buffer); err == io.EOF {
+		if _, err := c.Read(buffer); errors.Is(err, io.EOF) {
 			return c.Close()
 		} else if err != nil {
 			return err

@@ -117,6 +117,9 @@ func TestBothWaysWithUnequalBuffers(t *testing.T) {
 		client, server := connect(t, listen(t, stream.Config{BufferSize: sizes[0]}), stream.Config{BufferSize: sizes[1]})
 		exchange(t, client, server, 600_000)
 		wantError(t, "Close", errors.Join(client.Close(), server.Close()), nil)
+		if testing.Short() {
+			break
+		}
 	}
 	if now := a.Counter(t, "rcvd_rnr_err") + b.Counter(t, "rcvd_rnr_err"); now != rnr {
 		t.Errorf("%d messages found no receive", now-rnr)

@@ -142,7 +142,11 @@ func (e *end) act(t *testing.T, kind, limit int, peer *end) bool {
 
 // Whatever the order of steps, both streams arrive whole and the ends fall silent.
 func TestAnyScheduleDelivers(t *testing.T) {
-	for seed := range uint64(300) {
+	seeds := uint64(300)
+	if testing.Short() {
+		seeds = 30
+	}
+	for seed := range seeds {
 		source := rand.NewChaCha8([32]byte{byte(seed), byte(seed >> 8)})
 		random := rand.New(source)
 		size := MinRing + random.IntN(100)

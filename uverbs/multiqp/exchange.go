@@ -3,6 +3,7 @@ package multiqp
 import (
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -68,7 +69,7 @@ type exchange struct {
 // runExchange connects the queue pairs, calls ready and then transfer, and
 // closes g.
 func runExchange(ctx context.Context, g *group, ready func() error, transfer func(context.Context, *exchange) error) (err error) {
-	defer g.close()
+	defer func() { err = errors.Join(err, g.close()) }()
 	x := &exchange{group: g, memory: make([]byte, 2*len(g.qps)*MessageSize), received: make([][]byte, len(g.qps))}
 	if x.mr, err = g.pd.Register(x.memory, uverbs.LocalWrite); err != nil {
 		return err

@@ -40,7 +40,7 @@ func (c *Conn) Send(ctx context.Context, r io.Reader) (sent int64, err error) {
 			}
 			chunk := c.out[slot*c.chunk:][:c.chunk:c.chunk]
 			n, err := r.Read(chunk[wire.ChunkHeader:])
-			if last = err == io.EOF; err != nil && !last { //nolint:errorlint // a wrapped EOF is no clean end
+			if last = err == io.EOF; err != nil && !last { // a wrapped EOF is no clean end
 				return fmt.Errorf("read the stream: %w", err)
 			}
 			if n > 0 || last {

@@ -100,10 +100,10 @@ func (g Geometry) validate() error {
 	for _, d := range g.dimensions() {
 		v := *d.value
 		if v < d.least || v > d.most {
-			return fmt.Errorf("Geometry.%s is %d, and must be from %d to %d", d.name, v, d.least, d.most)
+			return fmt.Errorf("its Geometry.%s is %d, and must be from %d to %d", d.name, v, d.least, d.most)
 		}
 		if d.powerOfTwo && v&(v-1) != 0 {
-			return fmt.Errorf("Geometry.%s is %d, and must be a power of two", d.name, v)
+			return fmt.Errorf("its Geometry.%s is %d, and must be a power of two", d.name, v)
 		}
 	}
 	return nil

@@ -273,7 +273,12 @@ func (h *Header) String() string {
 		if l.key != "" && l.value == "" { // C would take the next word for its value
 			text = strings.TrimSpace(l.key + "\n" + l.comment)
 		}
-		b.WriteString(hiddenKey.ReplaceAllString(text, "/$1"))
+		if plain := hiddenKey.ReplaceAllString(text, "/$1"); plain != text {
+			if text = plain; l.key == "" && parseLine(text).key != "" { // a key may hold a slash
+				text = "# " + text
+			}
+		}
+		b.WriteString(text)
 		b.WriteByte('\n')
 	}
 	return b.String()

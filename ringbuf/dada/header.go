@@ -94,7 +94,7 @@ func ParseHeader(text []byte) (*Header, error) {
 func parseLine(text string) line {
 	body := strings.TrimLeftFunc(text, unicode.IsSpace)
 	match := keyLine.FindStringSubmatch(body)
-	if match == nil || isDataMark(body) {
+	if match == nil {
 		return line{text: text}
 	}
 	l := line{key: canonical(match[1]), value: body[len(match[0]):]}
@@ -106,12 +106,17 @@ func parseLine(text string) line {
 	if at := comment.FindStringIndex(l.value); at != nil {
 		l.value, l.comment = l.value[:at[0]], l.value[at[1]-1:]
 	}
-	l.value = strings.TrimSpace(l.value)
+	if l.value = strings.TrimSpace(l.value); l.value == "" && isDataMark(l.text) {
+		return line{text: l.text}
+	}
 	return l
 }
 
 // isDataMark recognises the line with which some headers end.
-func isDataMark(text string) bool { return strings.TrimSpace(text) == "DATA" }
+func isDataMark(text string) bool {
+	text, _, _ = strings.Cut(text, "#")
+	return strings.TrimSpace(text) == "DATA"
+}
 
 func canonical(key string) string {
 	if upper := strings.ToUpper(key); slices.Contains(standardKeys, upper) {

@@ -88,9 +88,9 @@ func (c *serverConn) handlerGranted() {
 }
 
 // next takes the first ready call and marks it as running. It returns nil if
-// there is none, or if that one's deadline has passed.
+// there is none, if none may start, or if that one's deadline has passed.
 func (c *serverConn) next() *serverCall {
-	if c.ready.len() == 0 {
+	if c.ready.len() == 0 || c.clogged() {
 		return nil
 	}
 	call, at := c.ready.pop(), c.now()
@@ -152,9 +152,10 @@ func (c *serverConn) runAlone(call *serverCall) {
 	start := now()
 	defer func() {
 		call.method.observe(now().sub(start))
-		c.server.handlers.release(&c.handlerShare, 1)
 		c.mu.Lock()
 		defer c.mu.Unlock()
+		// Under the lock, so that the next handler's start sees this reply.
+		c.server.handlers.release(&c.handlerShare, 1)
 		c.returned(call)
 	}()
 	call.run(c.server, c.maxMessage)

@@ -186,7 +186,7 @@ func TestRepliesThatAreNotFetchedStopTheHandlers(t *testing.T) {
 	}
 	suite.Eventually(t, "three replies are made", func() bool { return s.Stats().Calls >= 3 })
 	time.Sleep(30 * time.Millisecond)
-	if n := s.Stats().Calls; n > 4 {
+	if n := s.Stats().Calls; n > 3 {
 		t.Errorf("%d replies of the largest size wait for one client", n)
 	}
 	resume()

@@ -17,7 +17,10 @@ import (
 )
 
 // Addr is the address of a Conn or a Listener.
-type Addr struct{ netip.AddrPort }
+type Addr struct{ AddrPort netip.AddrPort }
+
+// String returns the address as "host:port".
+func (a Addr) String() string { return a.AddrPort.String() }
 
 // Network returns "rdma".
 func (Addr) Network() string { return network }

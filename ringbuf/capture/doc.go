@@ -5,4 +5,6 @@
 // into one observation: a header, and a transfer that is always ended. While
 // packets arrive in order, none is copied. [Send] is the matching sender; the
 // wire formats that a C program or an FPGA needs are in docs/ringbuf-senders.md.
+//
+// Warnings, such as a refused sender, go to [log/slog.Default].
 package capture

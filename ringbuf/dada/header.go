@@ -163,7 +163,8 @@ func (h *Header) word(key string) (string, error) {
 	return word, nil
 }
 
-var decimal = regexp.MustCompile(`^[+-]?(\d{1,40}\.?\d{0,40}|\.\d{1,40})([eE][+-]?\d{1,3})?$`)
+// decimal has room for any float64 written without its exponent.
+var decimal = regexp.MustCompile(`^[+-]?(\d{1,400}(\.\d{0,400})?|\.\d{1,400})([eE][+-]?\d{1,3})?$`)
 
 // Int returns a key's value as an integer, which may be written as
 // 1600000000.0 or 1.6e9. For a missing value the error matches [ErrUnset].

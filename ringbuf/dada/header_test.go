@@ -208,6 +208,7 @@ func FuzzHeader(f *testing.F) {
 	f.Add([]byte("NCHAN_X 5\r\n# \\NBIT 2\nE #\n NCHAN=1\nDATA"), "NBIT", "8")
 	f.Add([]byte("NCHAN==1\nNPOL = = 2\nNBIT: =8\n"), "BW", "1")
 	f.Add([]byte(`B\T 1`), "BW", "1")
+	f.Add([]byte(nil), "NBIT", "8e88")
 	f.Add([]byte("DATA # follows\nDATA="), "BW", "1")
 	f.Fuzz(func(t *testing.T, text []byte, key, value string) {
 		h, err := dada.ParseHeader(text)

@@ -12,6 +12,9 @@ import (
 )
 
 func TestTruncationIsAnErrorNotAFault(t *testing.T) {
+	if raceDetector {
+		t.Skip("atomics then run in the detector's own code, where a fault is fatal")
+	}
 	for _, keep := range []func(*Segment) uint64{
 		func(*Segment) uint64 { return 0 },
 		func(s *Segment) uint64 { return s.at.Data },

@@ -367,7 +367,9 @@ func TestDeadClientsBlocksStayUntilItsHandlerReturns(t *testing.T) {
 func TestStoppedServerStallsOnlyItsOwnCalls(t *testing.T) {
 	for _, size := range []int{5, 20 * small.BlockSize} {
 		cfg := testConfig(t, small)
-		s := mustOpen(t, cfg)
+		spinning := cfg
+		spinning.Spin = 100 * time.Millisecond // so that all callers have come before any sleeps
+		s := mustOpen(t, spinning)
 		must(t, s.Register(1, echo))
 		server := spawn(t, role{Name: "server", Config: cfg, Base: 100}).ready()
 		server.stop()

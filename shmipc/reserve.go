@@ -49,8 +49,7 @@ func (b *batch) add() *flight {
 // nothing. Servers take none of them, so whoever has some can always finish.
 func (b *batch) reserve(ctx context.Context) error {
 	c := &b.segment.client
-	// A backlog of lone small calls always has some of their callers asleep.
-	for i := 0; i < len(b.flights) && (len(b.flights) > 1 || b.blocks > 0 || c.asleep.Load() > 0); i++ {
+	for i := 0; i < len(b.flights) && b.mayMeetBacklog(); i++ {
 		server := b.flights[i].server
 		if b.backlogged(server) {
 			if err := c.backlogs[server.index()].wait(ctx, b, func() bool { return !b.backlogged(server) }); err != nil {
@@ -65,6 +64,13 @@ func (b *batch) reserve(ctx context.Context) error {
 		return fmt.Errorf("waiting for room in the segment: %w", err)
 	}
 	return nil
+}
+
+// mayMeetBacklog spares most calls a look at the server's list. A backlog of lone
+// small calls has callers that sleep or, in a burst, very many that still spin.
+func (b *batch) mayMeetBacklog() bool {
+	s := b.segment
+	return len(b.flights) > 1 || b.blocks > 0 || s.client.asleep.Load() > 0 || 8*s.users.Load() > int64(s.size.Nodes)
 }
 
 // backlogged reports whether calls that server has yet to take fill a quarter

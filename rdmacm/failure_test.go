@@ -130,6 +130,39 @@ func TestSilentPeer(t *testing.T) {
 	check(client.Close())
 }
 
+func TestSilentDialerHoldsUpNoOther(t *testing.T) {
+	testenv.CheckLeaks(t)
+	var requests atomic.Int32
+	l, config := listenAcross(t, rdmacm.Config{Prepare: func(*rdmacm.Conn) error { requests.Add(1); return nil }})
+	accepted := background(func() (*rdmacm.Conn, error) { return l.Accept(limited(t)) })
+
+	// An id confirms a connection only when it is told to.
+	channel := closing(t, rdmacm.NewChannel())
+	silent := must(channel.NewID(rdmacm.TCP))
+	await := func(want rdmacm.EventType) {
+		if event := must(channel.Next(limited(t))); event.Type != want {
+			t.Fatalf("got %v, want %v: %v", event.Type, want, event.Err)
+		}
+	}
+	check(silent.ResolveAddr(netip.AddrPortFrom(config.Source, 0), l.Addr(), 10*time.Second))
+	await(rdmacm.EventAddrResolved)
+	check(silent.ResolveRoute(10 * time.Second))
+	await(rdmacm.EventRouteResolved)
+	check(silent.Connect(rdmacm.ConnParam{QPN: 0xabcd}))
+	await(rdmacm.EventConnectResponse)
+
+	client := closing(t, must(rdmacm.Dial(limited(t), l.Addr().String(), config)))
+	exercise(client.QP(), closing(t, must(accepted())).QP())
+
+	accepted = background(func() (*rdmacm.Conn, error) { return l.Accept(limited(t)) })
+	check(silent.Establish())
+	local, _, err := silent.Addrs()
+	check(err)
+	if late := closing(t, must(accepted())); late.RemoteAddr() != local || requests.Load() != 2 {
+		t.Errorf("after %d requests the late connection is from %v, want %v", requests.Load(), late.RemoteAddr(), local)
+	}
+}
+
 func TestReject(t *testing.T) {
 	testenv.CheckLeaks(t)
 	refusal := errors.New("not you")

@@ -19,6 +19,8 @@ type Listener struct {
 
 	failed context.Context // a latch with a cause, not a call's context
 	fail   context.CancelCauseFunc
+
+	handshakes handshakes
 }
 
 // Listen listens on "host:port". Without a host, or on [::], it listens for
@@ -83,33 +85,6 @@ func (id *ID) listenOn(addr netip.AddrPort, backlog int) (netip.AddrPort, error)
 // Addr returns the listener's address.
 func (l *Listener) Addr() netip.AddrPort { return l.addr }
 
-// Accept waits for the next connection, which gets a PD, a CQ and a queue pair
-// of its own. It passes over peers that give up meanwhile. After an error that
-// matches neither [net.ErrClosed] nor [uverbs.ErrDeviceRemoved] the listener
-// still works.
-//
-// A peer that falls silent in the handshake holds one call up for the event
-// timeout, so a busy server calls Accept, or [Conn.Accept], in several goroutines.
-func (l *Listener) Accept(ctx context.Context) (*Conn, error) {
-	for {
-		c, err := l.Request(ctx)
-		if err != nil {
-			return nil, err
-		}
-		if err = c.prepare(); err == nil {
-			if err = c.Accept(ctx, l.config.Data); err == nil {
-				return c, nil
-			}
-		}
-		// If the removed device was the listener's only one, Request says so next.
-		_, gone := errors.AsType[peerGoneError](err)
-		if !gone && !errors.Is(err, uverbs.ErrDeviceRemoved) {
-			return nil, errors.Join(err, c.Close())
-		}
-		_ = c.Close() // nobody knew of it
-	}
-}
-
 // Request waits for the next request, and leaves the answer to the caller: see
 // [Conn.PeerData], [Conn.Accept] and [Conn.Reject]. Its errors are like Accept's.
 func (l *Listener) Request(ctx context.Context) (*Conn, error) {
@@ -166,5 +141,5 @@ func (l *Listener) take(request *Event) (*Conn, error) {
 // Accept or Request returned go on.
 func (l *Listener) Close() error {
 	l.fail(net.ErrClosed)
-	return l.channel.Close()
+	return errors.Join(l.channel.Close(), l.handshakes.close())
 }

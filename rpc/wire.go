@@ -192,9 +192,8 @@ func (f *frame) checkSizes(maxPayload int) error {
 
 const sumSize = 8
 
-// checksum guards a chunk against Soft-RoCE. In Linux 6.1, req_retry takes a
-// Read's PSN and address without a lock against the completer. If the two
-// disagree, the Read succeeds with packets out of place.
+// checksum is a second guard against Soft-RoCE, whose completer can report a
+// broken Read as a success. The rxe provider catches the ways that are known.
 //
 // It is no CRC because emulators run those instructions a bit at a time.
 func checksum(b []byte) uint64 {

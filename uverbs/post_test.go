@@ -1,9 +1,11 @@
 package uverbs_test
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"testing"
+	"time"
 
 	"github.com/goverbs/goverbs/testenv"
 	"github.com/goverbs/goverbs/uverbs"
@@ -207,4 +209,33 @@ func TestOneWayQueuePairs(t *testing.T) {
 	check(t, deliver(a, b, "one way"))
 	_, err := a.qp.PostRecv([]work.Recv{{}})
 	wantError(t, err, work.ErrQueueFull)
+}
+
+func TestReadThatBreaksOffIsNoSuccess(t *testing.T) {
+	const size = 512 << 10
+	reader, owner := newEnds(t)
+	config := uverbs.ConnectConfig{Timeout: 500 * time.Millisecond, Retries: 7}
+	reader.makeQP(uverbs.QPConfig{})
+	owner.makeQP(uverbs.QPConfig{})
+	check(t, reader.qp.Connect(reader.endpoint(), owner.endpoint(), config))
+	check(t, owner.qp.Connect(owner.endpoint(), reader.endpoint(), config))
+	source, target := must(owner.pd.Alloc(size, allAccess)), must(reader.pd.Alloc(size, allAccess))
+	copy(source.Bytes(), bytes.Repeat([]byte{1}, size))
+
+	// The Read stalls at the first lost response, and its retry finds no region.
+	towardsReader, _ := testenv.Devices()
+	loss := testenv.Impair(t, testenv.Faults{LossPercent: 20}, towardsReader)
+	must(reader.qp.PostSend([]work.Send{{
+		Op: work.OpRead, Flags: work.Signaled, Local: []work.Local{target.Local(0, size)}, Remote: source.Remote(0, size),
+	}}))
+	testenv.Eventually(t, "a part of the Read", func() bool { return target.Bytes()[0] == 1 && loss.Dropped() > 0 })
+	check(t, source.Close())
+	loss.Clear()
+	done := reader.next()
+	if target.Bytes()[size-1] != 0 {
+		t.Fatal("the Read was not broken off")
+	}
+	if done.Status != work.BadResponse && done.Status != work.RemoteAccess {
+		t.Errorf("with bytes missing, the status is %q", done.Status.String())
+	}
 }

@@ -64,24 +64,29 @@ func (cq *completionQueue) Poll(into []work.Completion) (n, retired int, err err
 
 func (cq *completionQueue) decode(wc *abi.WC, c *work.Completion) (retired int, err error) {
 	var request entry
-	known := false
+	known, status := false, work.Status(wc.Status)
 	place := token(wc.WRID).place()
 	switch q := cq.driver.queues.get(token(wc.WRID).queue()); {
 	case q == nil:
 	case q.srq != nil:
 		request, known = q.srq.retire(place)
 	default:
-		request, retired = q.ledger.retire(place)
-		if known = retired > 0; known && wc.Status != uint32(work.Success) {
+		if request, known = q.ledger.find(place); !known {
+			break
+		}
+		if status == work.Success && request.op == work.OpRead && q.qp.readFellShort(request.slot) {
+			status = work.BadResponse
+		}
+		if retired = q.ledger.retire(place); status != work.Success {
 			q.qp.noteFailure()
 		}
 	}
 	if !known {
 		return 0, fmt.Errorf("rxe completed a request of QP %d that is not outstanding, with status %q",
-			wc.QPNum, work.Status(wc.Status).String())
+			wc.QPNum, status.String())
 	}
 
-	*c = work.Completion{ID: request.id, Op: request.op, Status: work.Status(wc.Status), QPN: wc.QPNum}
+	*c = work.Completion{ID: request.id, Op: request.op, Status: status, QPN: wc.QPNum}
 	if c.Status != work.Success {
 		return retired, nil
 	}

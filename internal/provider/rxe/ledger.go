@@ -20,8 +20,9 @@ func (t token) queue() uint32             { return uint32(t >> 32) }
 func (t token) place() uint32             { return uint32(t) }
 
 type entry struct {
-	id uint64
-	op work.Op
+	id   uint64
+	op   work.Op
+	slot uint32 // of a send, in its ring
 }
 
 // ledger tracks a queue whose requests complete in order. The poster writes
@@ -47,16 +48,18 @@ func (l *ledger) note(sequence uint32, e entry) token {
 	return makeToken(l.index, sequence)
 }
 
-// retire frees the request with that sequence number and all before it, and
-// counts them. It returns 0 if that request isn't outstanding.
-func (l *ledger) retire(sequence uint32) (entry, int) {
+// find returns the request with that sequence number, if it is outstanding.
+func (l *ledger) find(sequence uint32) (entry, bool) {
 	tail := l.tail.Load()
 	if sequence-tail >= l.head.Load()-tail {
-		return entry{}, 0
+		return entry{}, false
 	}
-	e := l.entries[sequence&uint32(len(l.entries)-1)]
-	l.tail.Store(sequence + 1)
-	return e, int(sequence + 1 - tail)
+	return l.entries[sequence&uint32(len(l.entries)-1)], true
+}
+
+// retire frees an outstanding request and all before it, and counts them.
+func (l *ledger) retire(sequence uint32) int {
+	return int(sequence + 1 - l.tail.Swap(sequence+1))
 }
 
 // drop retires everything, and counts it.

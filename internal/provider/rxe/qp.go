@@ -64,7 +64,7 @@ func (qp *queuePair) PostRecv(requests []work.Recv) (int, error) {
 	if n > 0 {
 		index, sequence := qp.recvRing.producer(), qp.recvs.head.Load()
 		for i := range requests[:n] {
-			token := qp.recvs.note(sequence+uint32(i), entry{requests[i].ID, work.OpRecv})
+			token := qp.recvs.note(sequence+uint32(i), entry{id: requests[i].ID, op: work.OpRecv})
 			qp.recvRing.putRecv(index, token, requests[i].Local)
 			index = qp.recvRing.next(index)
 		}

@@ -28,7 +28,7 @@ func (qp *queuePair) PostSend(requests []work.Send) (int, error) {
 		index, sequence := qp.nextSend()
 		for i := range requests[:n] {
 			request := &requests[i]
-			wqe, body := qp.startSend(index, sequence+uint32(i), entry{request.ID, request.Op}, request.Flags)
+			wqe, body := qp.startSend(index, sequence+uint32(i), entry{request.ID, request.Op, index}, request.Flags)
 			putArguments(wqe, request)
 			if length := uint32(len(request.Inline)); length > 0 {
 				copy(body, request.Inline)
@@ -55,7 +55,7 @@ func (qp *queuePair) PostBind(request provider.Bind) error {
 		return work.ErrQueueFull
 	}
 	index, sequence := qp.nextSend()
-	wqe, _ := qp.startSend(index, sequence, entry{request.ID, work.OpBind}, request.Flags)
+	wqe, _ := qp.startSend(index, sequence, entry{request.ID, work.OpBind, index}, request.Flags)
 	*abi.At[abi.RXEBind](wqe.WR.WR[:], 0) = abi.RXEBind{
 		Addr: request.Range.Addr, Length: uint64(request.Range.Length), MRLKey: request.Range.Key,
 		MWRKey: request.OldKey, RKey: request.NewKey, Access: request.Access,
@@ -104,6 +104,13 @@ func putArguments(wqe *abi.RXESendWQE, request *work.Send) {
 			ud.RemoteQPN, ud.RemoteQKey, ud.AHNum = dest.QPN, dest.QKey, binary.NativeEndian.Uint32(dest.Route[:])
 		}
 	}
+}
+
+// readFellShort reports whether a Read that isn't yet retired still lacks bytes.
+// When a response comes out of turn in the midst of one, such as the refusal of
+// a retry, rxe fails the queue pair but leaves the Read's status at success.
+func (qp *queuePair) readFellShort(slot uint32) bool {
+	return abi.At[abi.RXESendWQE](qp.sendRing.slot(slot), 0).DMA.Resid != 0
 }
 
 // publish hands the slots before index to the kernel.

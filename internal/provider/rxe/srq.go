@@ -87,7 +87,7 @@ func (srq *sharedQueue) retire(place uint32) (request entry, known bool) {
 	}
 	srq.places[place].posted = false
 	srq.free = append(srq.free, place)
-	return entry{srq.places[place].id, work.OpRecv}, true
+	return entry{id: srq.places[place].id, op: work.OpRecv}, true
 }
 
 func (srq *sharedQueue) Resize(depth int) error {

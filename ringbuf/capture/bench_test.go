@@ -50,8 +50,13 @@ func captureRate(b *testing.B) float64 {
 	result := make(chan error)
 	go func() { result <- receiver.Run(ctx) }()
 	sender := testenv.Start(b, testenv.Command{Role: benchSender, Args: []string{receiver.Addr().String()}})
-	n, err := io.Copy(io.Discard, reader.Stream(ctx))
-	ringtest.Check(b, errors.Join(err, <-result, reader.Close(), receiver.Close()))
+	n := 0
+	for last := false; !last; { // in place, since perftest copies nothing either
+		block, err := reader.Next(ctx)
+		ringtest.Check(b, errors.Join(err, reader.Release()))
+		n, last = n+len(block.Data), block.Last
+	}
+	ringtest.Check(b, errors.Join(<-result, reader.Close(), receiver.Close()))
 	rate, err := strconv.ParseFloat(sender.WaitFor("MB/s "), 64)
 	if err != nil || n != benchBlocks*ringtest.BlockSize || sender.Wait().Status != 0 {
 		b.Fatalf("captured %d bytes: %v", n, err)

@@ -17,7 +17,7 @@ import (
 )
 
 func main() {
-	rounds := flag.Int("rounds", 5, "how often each contender is measured")
+	rounds := flag.Int("rounds", 5, "how often each contender is measured in the guest; natively, three times as often")
 	only := flag.String("only", "", "run only the suites that match this `regexp`, and take the rest from the last run")
 	raw := flag.String("raw", "../bin/bench", "the `folder` that keeps each suite's output")
 	docs := flag.String("docs", "../docs", "the `folder` of performance.md; empty to only print")

@@ -7,12 +7,12 @@ var once = []string{"-benchtime", "1x"}
 var suites = []suite{
 	{name: "mlx5", pkg: "internal/provider/mlx5", pattern: "PostPoll|Libmlx5", flags: []string{"-benchtime", "2000000x"}},
 	{name: "mlx5-cgo", pkg: "bench/mlx5cgo", pattern: "Cgo", flags: []string{"-benchtime", "2000000x"}},
-	{name: "shmipc", pkg: "shmipc", pattern: "RoundTrip|32Goroutines|InPlace", flags: []string{"-benchtime", "300ms"}},
-	{name: "shmipc-one-core", pkg: "shmipc", pattern: "RoundTrip/shmipc|RoundTrip/socket", flags: []string{"-benchtime", "300ms", "-exec", "taskset -c 0"}},
+	{name: "shmipc", pkg: "shmipc", pattern: "RoundTrip|32Goroutines|InPlace", flags: []string{"-benchtime", "200ms"}},
+	{name: "shmipc-one-core", pkg: "shmipc", pattern: "RoundTrip/shmipc|RoundTrip/socket", flags: []string{"-benchtime", "200ms", "-exec", "taskset -c 0"}},
 	{name: "shmipc-idle", pkg: "shmipc", pattern: "Idle", flags: once},
-	{name: "rpc-layer", pkg: "rpc", pattern: "Layer", flags: []string{"-benchtime", "300ms", "-cpu", "1"}},
-	{name: "ring", pkg: "ringbuf", pattern: "HandOff", flags: []string{"-benchtime", "500ms"}},
-	{name: "ring-growth", pkg: "ringbuf", pattern: "RingGrowth", flags: []string{"-benchtime", "3x"}},
+	{name: "rpc-layer", pkg: "rpc", pattern: "Layer", flags: []string{"-benchtime", "200ms", "-cpu", "1"}},
+	{name: "ring", pkg: "ringbuf", pattern: "HandOff", flags: []string{"-benchtime", "200ms"}},
+	{name: "ring-growth", pkg: "ringbuf", pattern: "RingGrowth", flags: []string{"-benchtime", "1x"}},
 
 	{name: "verbs-6.1", pkg: "cmd/rpctool", pattern: "Pingpong|Bandwidth", flags: once, kernel: "6.1"},
 	{name: "verbs-6.12", pkg: "cmd/rpctool", pattern: "Pingpong", flags: once, kernel: "6.12"},

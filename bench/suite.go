@@ -23,16 +23,20 @@ type suite struct {
 	kernel string
 }
 
-// measure returns each suite's output. Native suites take turns, a round at a
+// nativeTurns is how often a native suite runs in a round. They are short, and a
+// virtual machine's speed changes from one second to the next.
+const nativeTurns = 3
+
+// measure returns each suite's output. Native suites take turns, a run at a
 // time. A guest boots once, since its figures compare only within a boot, so each
 // of its benchmarks measures all its contenders.
 func measure(ctx context.Context, suites []suite, rounds int) (map[string][]byte, error) {
 	outputs := map[string][]byte{}
-	for round := range rounds {
+	for left := rounds * nativeTurns; left > 0; left-- {
 		for _, s := range suites {
 			count := 1
 			if s.kernel != "" {
-				if count = rounds; round < rounds-1 {
+				if count = rounds; left > 1 {
 					continue
 				}
 			}

@@ -20,6 +20,10 @@ const (
 	filePrefix      = "goverbs-bind."
 	defaultTimeout  = 30 * time.Second
 	defaultHandlers = 256
+
+	// defaultSpin outlasts the wake-up of a caller, which takes two threads and
+	// is slow in a virtual machine. With less, both ends fall asleep in turn.
+	defaultSpin = 250 * time.Microsecond
 )
 
 // Config holds the settings of [Open]. The zero value means the defaults.
@@ -38,7 +42,7 @@ type Config struct {
 	// Timeout bounds a call whose context has no deadline: 30 s by default,
 	// and no bound if negative.
 	Timeout time.Duration
-	// Spin is how long a wait polls before it sleeps: 50 µs by default, and
+	// Spin is how long a wait polls before it sleeps: 250 µs by default, and
 	// not at all if negative. Waits stop spinning by themselves where it
 	// doesn't pay.
 	Spin time.Duration

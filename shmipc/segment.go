@@ -59,6 +59,7 @@ func open(ctx context.Context, name string, cfg Config) (*Segment, error) {
 		return nil, err
 	}
 	cfg.Timeout = cmp.Or(cfg.Timeout, defaultTimeout)
+	cfg.Spin = cmp.Or(cfg.Spin, defaultSpin)
 	cfg.MaxHandlers = cmp.Or(cfg.MaxHandlers, defaultHandlers)
 	if _, bounded := ctx.Deadline(); !bounded && cfg.Timeout > 0 {
 		var cancel context.CancelFunc

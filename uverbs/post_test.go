@@ -214,7 +214,7 @@ func TestOneWayQueuePairs(t *testing.T) {
 func TestReadThatBreaksOffIsNoSuccess(t *testing.T) {
 	const size = 512 << 10
 	reader, owner := newEnds(t)
-	config := uverbs.ConnectConfig{Timeout: 500 * time.Millisecond, Retries: 7}
+	config := uverbs.ConnectConfig{Timeout: 500 * time.Millisecond}
 	reader.makeQP(uverbs.QPConfig{})
 	owner.makeQP(uverbs.QPConfig{})
 	check(t, reader.qp.Connect(reader.endpoint(), owner.endpoint(), config))
@@ -235,7 +235,8 @@ func TestReadThatBreaksOffIsNoSuccess(t *testing.T) {
 	if target.Bytes()[size-1] != 0 {
 		t.Fatal("the Read was not broken off")
 	}
-	if done.Status != work.BadResponse && done.Status != work.RemoteAccess {
+	// If the refusal itself was lost, the failed peer answers no further retry.
+	if done.Status != work.BadResponse && done.Status != work.RemoteAccess && done.Status != work.RetryExceeded {
 		t.Errorf("with bytes missing, the status is %q", done.Status.String())
 	}
 }

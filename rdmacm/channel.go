@@ -9,7 +9,7 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/goverbs/goverbs/internal/ucma"
+	"github.com/goverbs/goverbs/internal/kernel/ucma"
 )
 
 // queues guards every Channel and which one each ID is on. Events are rare

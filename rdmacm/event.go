@@ -7,8 +7,8 @@ import (
 	"strconv"
 	"syscall"
 
-	"github.com/goverbs/goverbs/internal/abi"
-	"github.com/goverbs/goverbs/internal/ucma"
+	"github.com/goverbs/goverbs/internal/kernel/abi"
+	"github.com/goverbs/goverbs/internal/kernel/ucma"
 	"github.com/goverbs/goverbs/uverbs"
 )
 

@@ -14,7 +14,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/goverbs/goverbs/internal/ioctl"
+	"github.com/goverbs/goverbs/internal/kernel/ioctl"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/testenv"
 	"github.com/goverbs/goverbs/uverbs"

@@ -10,8 +10,8 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/goverbs/goverbs/internal/abi"
-	"github.com/goverbs/goverbs/internal/ucma"
+	"github.com/goverbs/goverbs/internal/kernel/abi"
+	"github.com/goverbs/goverbs/internal/kernel/ucma"
 	"github.com/goverbs/goverbs/uverbs"
 )
 

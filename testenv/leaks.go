@@ -14,7 +14,7 @@ import (
 
 	"go.uber.org/goleak"
 
-	"github.com/goverbs/goverbs/internal/nldev"
+	"github.com/goverbs/goverbs/internal/kernel/nldev"
 )
 
 // CheckLeaks fails the test if, after its other cleanups, the process holds

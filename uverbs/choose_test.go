@@ -8,7 +8,7 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/goverbs/goverbs/internal/ioctl"
+	"github.com/goverbs/goverbs/internal/kernel/ioctl"
 	"github.com/goverbs/goverbs/testenv"
 	"github.com/goverbs/goverbs/uverbs"
 )

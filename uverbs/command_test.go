@@ -10,8 +10,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/goverbs/goverbs/internal/abi"
-	"github.com/goverbs/goverbs/internal/ioctl"
+	"github.com/goverbs/goverbs/internal/kernel/abi"
+	"github.com/goverbs/goverbs/internal/kernel/ioctl"
 	"github.com/goverbs/goverbs/testenv"
 	"github.com/goverbs/goverbs/uverbs"
 )

@@ -8,8 +8,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/goverbs/goverbs/internal/ioctl"
-	"github.com/goverbs/goverbs/internal/nldev"
+	"github.com/goverbs/goverbs/internal/kernel/ioctl"
+	"github.com/goverbs/goverbs/internal/kernel/nldev"
 )
 
 // Device is an RDMA device, as the kernel lists it.

@@ -4,7 +4,7 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/kernel/abi"
 	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/internal/provider/mlx5"
 	"github.com/goverbs/goverbs/internal/provider/rxe"

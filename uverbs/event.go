@@ -7,7 +7,7 @@ import (
 	"net"
 	"sync"
 
-	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/kernel/abi"
 	"github.com/goverbs/goverbs/internal/park"
 )
 

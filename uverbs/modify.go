@@ -1,6 +1,6 @@
 package uverbs
 
-import "github.com/goverbs/goverbs/internal/abi"
+import "github.com/goverbs/goverbs/internal/kernel/abi"
 
 // Modify changes the attributes in mask, and with AttrState the state. A
 // refusal is a [*TransitionError]. [QP.Connect] does all the usual steps.

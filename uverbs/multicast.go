@@ -1,6 +1,6 @@
 package uverbs
 
-import "github.com/goverbs/goverbs/internal/abi"
+import "github.com/goverbs/goverbs/internal/kernel/abi"
 
 // MulticastQPN is the QP number to send a group's datagrams to.
 const MulticastQPN = 0xffffff

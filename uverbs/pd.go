@@ -1,6 +1,6 @@
 package uverbs
 
-import "github.com/goverbs/goverbs/internal/abi"
+import "github.com/goverbs/goverbs/internal/kernel/abi"
 
 // PD is a protection domain. A queue pair reaches only the memory of its own
 // PD, so give each peer that must be kept apart a PD of its own.

@@ -3,7 +3,7 @@ package uverbs
 import (
 	"errors"
 
-	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/kernel/abi"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 

@@ -14,7 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/goverbs/goverbs/internal/inventory"
-	"github.com/goverbs/goverbs/internal/nldev"
+	"github.com/goverbs/goverbs/internal/kernel/nldev"
 	"github.com/goverbs/goverbs/uverbs"
 )
 

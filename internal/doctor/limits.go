@@ -9,7 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/goverbs/goverbs/internal/cli"
-	"github.com/goverbs/goverbs/internal/memlock"
+	"github.com/goverbs/goverbs/internal/kernel/memlock"
 	"github.com/goverbs/goverbs/rpc"
 )
 

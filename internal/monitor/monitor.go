@@ -17,7 +17,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/goverbs/goverbs/internal/nldev"
+	"github.com/goverbs/goverbs/internal/kernel/nldev"
 )
 
 // A Sample is the state of the devices at one moment.

@@ -4,8 +4,8 @@ import (
 	"fmt"
 	"math/rand/v2"
 
-	"github.com/goverbs/goverbs/internal/abi"
-	"github.com/goverbs/goverbs/internal/ioctl"
+	"github.com/goverbs/goverbs/internal/kernel/abi"
+	"github.com/goverbs/goverbs/internal/kernel/ioctl"
 	"github.com/goverbs/goverbs/internal/provider"
 )
 

@@ -17,8 +17,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/goverbs/goverbs/internal/abi"
-	"github.com/goverbs/goverbs/internal/ioctl"
+	"github.com/goverbs/goverbs/internal/kernel/abi"
+	"github.com/goverbs/goverbs/internal/kernel/ioctl"
 )
 
 // poison fills a UAR, so that stores of zero show too.

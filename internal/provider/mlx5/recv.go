@@ -5,7 +5,7 @@ package mlx5
 // needs one, so there is no doorbell.
 
 import (
-	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/kernel/abi"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 

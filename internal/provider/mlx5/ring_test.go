@@ -9,7 +9,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/kernel/abi"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 

@@ -8,7 +8,7 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/kernel/abi"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 

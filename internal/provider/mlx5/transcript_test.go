@@ -9,8 +9,8 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/goverbs/goverbs/internal/abi"
-	"github.com/goverbs/goverbs/internal/ioctl"
+	"github.com/goverbs/goverbs/internal/kernel/abi"
+	"github.com/goverbs/goverbs/internal/kernel/ioctl"
 )
 
 // line is the words of a line.

@@ -1,7 +1,7 @@
 package mlx5
 
 import (
-	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/kernel/abi"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 

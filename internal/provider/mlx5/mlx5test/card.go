@@ -18,8 +18,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/goverbs/goverbs/internal/abi"
-	"github.com/goverbs/goverbs/internal/ioctl"
+	"github.com/goverbs/goverbs/internal/kernel/abi"
+	"github.com/goverbs/goverbs/internal/kernel/ioctl"
 )
 
 // Config describes a card. The zero value is a ConnectX-5 on RoCE under Linux 6.12.

@@ -6,7 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/kernel/abi"
 )
 
 const hasGRH = 2 << 28 // in MLX5CQE.FlagsRQPN

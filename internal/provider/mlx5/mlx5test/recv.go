@@ -3,7 +3,7 @@ package mlx5test
 import (
 	"slices"
 
-	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/kernel/abi"
 )
 
 func (q *qp) isListening() bool { return q.attr.QPState >= abi.QPSRTR && q.attr.QPState != abi.QPSErr }

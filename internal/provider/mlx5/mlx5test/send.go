@@ -3,7 +3,7 @@ package mlx5test
 import (
 	"slices"
 
-	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/kernel/abi"
 )
 
 // An outcome is the syndrome of a send, or one of these.

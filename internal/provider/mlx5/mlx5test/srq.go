@@ -3,7 +3,7 @@ package mlx5test
 import (
 	"golang.org/x/sys/unix"
 
-	"github.com/goverbs/goverbs/internal/abi"
+	"github.com/goverbs/goverbs/internal/kernel/abi"
 )
 
 type srq struct {

@@ -1,6 +1,6 @@
 package ioctl
 
-import "github.com/goverbs/goverbs/internal/abi"
+import "github.com/goverbs/goverbs/internal/kernel/abi"
 
 // CreateAH returns the handle of a new address handle.
 func (d *Device) CreateAH(pd uint32, attr abi.AHAttr, private Private) (uint32, error) {

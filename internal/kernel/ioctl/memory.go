@@ -1,6 +1,6 @@
 package ioctl
 
-import "github.com/goverbs/goverbs/internal/abi"
+import "github.com/goverbs/goverbs/internal/kernel/abi"
 
 // AllocPD returns the handle of a new protection domain.
 func (d *Device) AllocPD(private Private) (uint32, error) {

@@ -4,7 +4,7 @@ import (
 	"reflect"
 	"testing"
 
-	"github.com/goverbs/goverbs/internal/abi/abitest"
+	"github.com/goverbs/goverbs/internal/kernel/abi/abitest"
 )
 
 var (

@@ -3,7 +3,7 @@ package abi
 import (
 	"testing"
 
-	"github.com/goverbs/goverbs/internal/abi/abitest"
+	"github.com/goverbs/goverbs/internal/kernel/abi/abitest"
 )
 
 func TestNetlinkStatsNumbersMatchHeaders(t *testing.T) {

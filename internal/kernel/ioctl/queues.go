@@ -1,6 +1,6 @@
 package ioctl
 
-import "github.com/goverbs/goverbs/internal/abi"
+import "github.com/goverbs/goverbs/internal/kernel/abi"
 
 // CreateCompChannel returns the file descriptor of a new completion channel.
 func (d *Device) CreateCompChannel() (int, error) {

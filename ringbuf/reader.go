@@ -10,7 +10,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/goverbs/goverbs/internal/spin"
+	"github.com/goverbs/goverbs/internal/wait/spin"
 )
 
 // starvedAfter is how long a reader waits for the announcement of a block

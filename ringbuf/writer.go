@@ -7,7 +7,7 @@ import (
 	"fmt"
 	"sync"
 
-	"github.com/goverbs/goverbs/internal/spin"
+	"github.com/goverbs/goverbs/internal/wait/spin"
 )
 
 // A Writer is a ring's one producer. It opens blocks with Next, as many at a

@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/goverbs/goverbs/internal/spin"
+	"github.com/goverbs/goverbs/internal/wait/spin"
 )
 
 const (

@@ -11,7 +11,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/goverbs/goverbs/internal/spin"
+	"github.com/goverbs/goverbs/internal/wait/spin"
 )
 
 // client is how a member's callers wait. Each spins on its own nodes, and then

@@ -8,7 +8,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/goverbs/goverbs/internal/spin"
+	"github.com/goverbs/goverbs/internal/wait/spin"
 )
 
 // server runs a member's handlers. One worker at a time holds the baton and

@@ -8,7 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/goverbs/goverbs/internal/kernel/abi"
-	"github.com/goverbs/goverbs/internal/park"
+	"github.com/goverbs/goverbs/internal/wait/park"
 )
 
 // Channel is a completion channel, with which one goroutine waits for many

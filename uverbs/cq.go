@@ -11,9 +11,9 @@ import (
 
 	"github.com/goverbs/goverbs/internal/kernel/abi"
 	"github.com/goverbs/goverbs/internal/kernel/ioctl"
-	"github.com/goverbs/goverbs/internal/park"
 	"github.com/goverbs/goverbs/internal/provider"
-	"github.com/goverbs/goverbs/internal/spin"
+	"github.com/goverbs/goverbs/internal/wait/park"
+	"github.com/goverbs/goverbs/internal/wait/spin"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 

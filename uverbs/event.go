@@ -8,7 +8,7 @@ import (
 	"sync"
 
 	"github.com/goverbs/goverbs/internal/kernel/abi"
-	"github.com/goverbs/goverbs/internal/park"
+	"github.com/goverbs/goverbs/internal/wait/park"
 )
 
 // EventType is the kind of an asynchronous event.

@@ -9,7 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/goverbs/goverbs/internal/park"
+	"github.com/goverbs/goverbs/internal/wait/park"
 )
 
 // One inotify instance serves the process, since a user gets only 128.

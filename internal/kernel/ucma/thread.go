@@ -20,7 +20,7 @@ import (
 	"github.com/goverbs/goverbs/internal/kernel/abi"
 	"github.com/goverbs/goverbs/internal/kernel/ioctl"
 	"github.com/goverbs/goverbs/internal/kernel/nldev"
-	"github.com/goverbs/goverbs/internal/park"
+	"github.com/goverbs/goverbs/internal/wait/park"
 )
 
 // thread runs every command. Only its own goroutine touches the fields after

@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/internal/cli"
-	"github.com/goverbs/goverbs/internal/sideband"
+	"github.com/goverbs/goverbs/internal/fabric/sideband"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
 )

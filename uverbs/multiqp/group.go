@@ -6,7 +6,7 @@ import (
 	"math/rand/v2"
 	"net"
 
-	"github.com/goverbs/goverbs/internal/sideband"
+	"github.com/goverbs/goverbs/internal/fabric/sideband"
 	"github.com/goverbs/goverbs/uverbs"
 )
 

@@ -4,7 +4,7 @@ import (
 	"context"
 	"net"
 
-	"github.com/goverbs/goverbs/internal/sideband"
+	"github.com/goverbs/goverbs/internal/fabric/sideband"
 )
 
 // A Listener is the passive side. It is safe for concurrent use. A client's

@@ -8,8 +8,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/goverbs/goverbs/internal/place"
 	"github.com/goverbs/goverbs/ringbuf"
+	"github.com/goverbs/goverbs/ringbuf/capture/internal/place"
 	"github.com/goverbs/goverbs/ringbuf/dada"
 	"github.com/goverbs/goverbs/uverbs"
 )

@@ -6,7 +6,7 @@ import (
 	"log/slog"
 	"time"
 
-	"github.com/goverbs/goverbs/internal/place"
+	"github.com/goverbs/goverbs/ringbuf/capture/internal/place"
 )
 
 // A packetSource fills receives in the order in which they were posted.

@@ -3,7 +3,7 @@ package capture
 import (
 	"context"
 
-	"github.com/goverbs/goverbs/internal/place"
+	"github.com/goverbs/goverbs/ringbuf/capture/internal/place"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 

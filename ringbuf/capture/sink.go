@@ -7,8 +7,8 @@ import (
 	"log/slog"
 	"time"
 
-	"github.com/goverbs/goverbs/internal/place"
 	"github.com/goverbs/goverbs/ringbuf"
+	"github.com/goverbs/goverbs/ringbuf/capture/internal/place"
 	"github.com/goverbs/goverbs/ringbuf/dada"
 )
 

@@ -14,7 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/goverbs/goverbs/internal/place"
+	"github.com/goverbs/goverbs/ringbuf/capture/internal/place"
 )
 
 // socketBuffer is asked for; without CAP_NET_ADMIN, net.core.rmem_max caps it.

@@ -18,8 +18,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/goverbs/goverbs/internal/cli"
-	"github.com/goverbs/goverbs/internal/rpcload"
+	"github.com/goverbs/goverbs/internal/tool/cli"
+	"github.com/goverbs/goverbs/internal/tool/rpcload"
 	"github.com/goverbs/goverbs/rpc"
 	"github.com/goverbs/goverbs/testenv"
 )

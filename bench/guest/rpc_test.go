@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/internal/peertools"
-	"github.com/goverbs/goverbs/internal/rpcload"
+	"github.com/goverbs/goverbs/internal/tool/rpcload"
 )
 
 func echo(size, depth int) rpcload.Load {

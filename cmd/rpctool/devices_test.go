@@ -6,8 +6,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/goverbs/goverbs/internal/inventory"
-	"github.com/goverbs/goverbs/internal/monitor"
+	"github.com/goverbs/goverbs/internal/tool/inventory"
+	"github.com/goverbs/goverbs/internal/tool/monitor"
 	"github.com/goverbs/goverbs/testenv"
 	"github.com/goverbs/goverbs/uverbs"
 )

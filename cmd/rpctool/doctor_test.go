@@ -6,7 +6,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/goverbs/goverbs/internal/doctor"
+	"github.com/goverbs/goverbs/internal/tool/doctor"
 	"github.com/goverbs/goverbs/testenv"
 )
 

@@ -11,7 +11,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/goverbs/goverbs/internal/cli"
+	"github.com/goverbs/goverbs/internal/tool/cli"
 	"github.com/goverbs/goverbs/shmipc"
 )
 

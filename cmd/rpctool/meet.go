@@ -8,8 +8,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/goverbs/goverbs/internal/cli"
 	"github.com/goverbs/goverbs/internal/fabric/sideband"
+	"github.com/goverbs/goverbs/internal/tool/cli"
 	"github.com/goverbs/goverbs/uverbs"
 )
 

@@ -11,8 +11,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/goverbs/goverbs/internal/cli"
-	"github.com/goverbs/goverbs/internal/wholefile"
+	"github.com/goverbs/goverbs/internal/tool/cli"
+	"github.com/goverbs/goverbs/internal/tool/wholefile"
 	"github.com/goverbs/goverbs/uverbs/multiqp"
 )
 

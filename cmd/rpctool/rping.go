@@ -14,8 +14,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/goverbs/goverbs/internal/cli"
-	"github.com/goverbs/goverbs/internal/rping"
+	"github.com/goverbs/goverbs/internal/tool/cli"
+	"github.com/goverbs/goverbs/internal/tool/rping"
 	"github.com/goverbs/goverbs/rdmacm"
 )
 

@@ -9,8 +9,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/goverbs/goverbs/internal/cli"
-	"github.com/goverbs/goverbs/internal/conformance"
+	"github.com/goverbs/goverbs/internal/tool/cli"
+	"github.com/goverbs/goverbs/internal/tool/conformance"
 	"github.com/goverbs/goverbs/uverbs"
 )
 

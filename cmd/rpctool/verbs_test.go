@@ -8,9 +8,9 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/goverbs/goverbs/internal/conformance"
 	"github.com/goverbs/goverbs/internal/peertools"
-	"github.com/goverbs/goverbs/internal/perf"
+	"github.com/goverbs/goverbs/internal/tool/conformance"
+	"github.com/goverbs/goverbs/internal/tool/perf"
 	"github.com/goverbs/goverbs/testenv"
 )
 

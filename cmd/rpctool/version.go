@@ -8,7 +8,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/goverbs/goverbs/internal/cli"
+	"github.com/goverbs/goverbs/internal/tool/cli"
 )
 
 // version is set by make dist. Otherwise the go command's record is used.

@@ -11,9 +11,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/goverbs/goverbs/internal/conformance"
-	"github.com/goverbs/goverbs/internal/inventory"
 	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5test"
+	"github.com/goverbs/goverbs/internal/tool/conformance"
+	"github.com/goverbs/goverbs/internal/tool/inventory"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/multiqp"
 	"github.com/goverbs/goverbs/uverbs/work"

@@ -17,7 +17,7 @@ import (
 
 	"go.uber.org/goleak"
 
-	"github.com/goverbs/goverbs/internal/rpcload"
+	"github.com/goverbs/goverbs/internal/tool/rpcload"
 	"github.com/goverbs/goverbs/rpc"
 	"github.com/goverbs/goverbs/rpc/internal/suite"
 	"github.com/goverbs/goverbs/testenv"

@@ -13,8 +13,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/goverbs/goverbs/internal/inventory"
 	"github.com/goverbs/goverbs/internal/kernel/nldev"
+	"github.com/goverbs/goverbs/internal/tool/inventory"
 	"github.com/goverbs/goverbs/uverbs"
 )
 

@@ -8,7 +8,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/goverbs/goverbs/internal/inventory"
+	"github.com/goverbs/goverbs/internal/tool/inventory"
 	"github.com/goverbs/goverbs/rpc"
 )
 

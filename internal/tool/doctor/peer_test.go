@@ -10,7 +10,7 @@ import (
 
 	"github.com/vishvananda/netlink"
 
-	"github.com/goverbs/goverbs/internal/rpcload"
+	"github.com/goverbs/goverbs/internal/tool/rpcload"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/rpc"
 	"github.com/goverbs/goverbs/testenv"

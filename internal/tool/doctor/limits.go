@@ -8,8 +8,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/goverbs/goverbs/internal/cli"
 	"github.com/goverbs/goverbs/internal/kernel/memlock"
+	"github.com/goverbs/goverbs/internal/tool/cli"
 	"github.com/goverbs/goverbs/rpc"
 )
 

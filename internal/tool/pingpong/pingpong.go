@@ -10,8 +10,8 @@ import (
 	"net"
 	"time"
 
-	"github.com/goverbs/goverbs/internal/cli"
 	"github.com/goverbs/goverbs/internal/fabric/sideband"
+	"github.com/goverbs/goverbs/internal/tool/cli"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
 )

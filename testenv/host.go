@@ -19,7 +19,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/goverbs/goverbs/internal/guest"
+	"github.com/goverbs/goverbs/internal/sim/guest"
 )
 
 // Build compiles a Go main package on the host, since compiling in a guest is

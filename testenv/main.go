@@ -17,7 +17,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/goverbs/goverbs/internal/guest"
+	"github.com/goverbs/goverbs/internal/sim/guest"
 )
 
 // Main runs a package's tests with RDMA devices, and exits with their status.

@@ -9,7 +9,7 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/goverbs/goverbs/internal/guest"
+	"github.com/goverbs/goverbs/internal/sim/guest"
 )
 
 // The user's settings, which the package's documentation describes.

@@ -18,7 +18,7 @@ import (
 	"github.com/vishvananda/netns"
 	"golang.org/x/sys/unix"
 
-	"github.com/goverbs/goverbs/internal/guest"
+	"github.com/goverbs/goverbs/internal/sim/guest"
 )
 
 // The topology. The devices stay in the initial namespace, because rxe works in

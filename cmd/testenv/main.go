@@ -15,7 +15,7 @@ import (
 	"fmt"
 	"os"
 
-	"github.com/goverbs/goverbs/internal/guest"
+	"github.com/goverbs/goverbs/internal/sim/guest"
 	"github.com/goverbs/goverbs/testenv"
 )
 

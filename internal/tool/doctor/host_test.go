@@ -19,9 +19,9 @@ import (
 	"github.com/mdlayher/netlink/nltest"
 	"golang.org/x/sys/unix"
 
-	"github.com/goverbs/goverbs/internal/guest"
 	"github.com/goverbs/goverbs/internal/kernel/abi"
 	"github.com/goverbs/goverbs/internal/kernel/nldev"
+	"github.com/goverbs/goverbs/internal/sim/guest"
 	"github.com/goverbs/goverbs/rpc"
 	"github.com/goverbs/goverbs/testenv"
 )

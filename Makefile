@@ -47,7 +47,7 @@ DONE = echo "== $@: done after $$(($$(date +%s) - $(START))) s"
 # $(call folders,REGEXP,ROOT) lists the packages with such a line in a test file.
 folders = $(patsubst %/,%,$(sort $(dir $(shell grep -rlP --include='*_test.go' --exclude-dir={testdata,bench} '$1' $2))))
 TESTED := ^func (Test(?!Main\()|Fuzz|Example)
-SLOWEST := ./cmd/rpctool ./rpc/internal/rdmatest ./testenv ./ringbuf/capture ./uverbs ./internal/release ./testenv/internal/hosttest ./shmipc ./ringbuf ./rpc
+SLOWEST := ./cmd/rpctool ./rpc/internal/rdmatest ./testenv ./ringbuf/capture ./uverbs ./internal/testkit/release ./testenv/internal/hosttest ./shmipc ./ringbuf ./rpc
 slowest_first = $(filter $1,$(SLOWEST)) $(filter-out $(SLOWEST),$1)
 IN_GUEST = ./testenv $(call folders,testenv\.Main\(m\),.)
 GUEST_PACKAGES = $(call slowest_first,$(filter $(IN_GUEST),$(call folders,$(TESTED),.)))
@@ -55,7 +55,7 @@ NATIVE_PACKAGES = $(call slowest_first,$(filter-out $(IN_GUEST),$(call folders,$
 BENCH_PACKAGES = $(patsubst bench/%,%,$(call folders,$(TESTED),bench/.))
 
 # These tests only run other programs, in which the race detector sees nothing.
-NO_RACE := ./cmd/rpctool ./internal/release ./testenv/internal/hosttest ./examples/shmipc
+NO_RACE := ./cmd/rpctool ./internal/testkit/release ./testenv/internal/hosttest ./examples/shmipc
 
 # Packages that share a named device would meet on its ports.
 GO_TEST := go test -vet=off $(if $(GOVERBS_DEVICE),-p 1)

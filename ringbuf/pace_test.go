@@ -3,7 +3,7 @@ package ringbuf_test
 import (
 	"testing"
 
-	"github.com/goverbs/goverbs/internal/ringtest"
+	"github.com/goverbs/goverbs/internal/testkit/ringtest"
 	"github.com/goverbs/goverbs/ringbuf"
 )
 

@@ -9,7 +9,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/goverbs/goverbs/internal/peertools"
+	"github.com/goverbs/goverbs/internal/testkit/peertools"
 	"github.com/goverbs/goverbs/internal/tool/rpcload"
 )
 

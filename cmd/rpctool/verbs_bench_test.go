@@ -3,7 +3,7 @@ package main
 import (
 	"testing"
 
-	"github.com/goverbs/goverbs/internal/peertools"
+	"github.com/goverbs/goverbs/internal/testkit/peertools"
 )
 
 // Each round of these runs the C tool and then ours. Use -benchtime 1x, and

@@ -8,7 +8,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/goverbs/goverbs/internal/peertools"
+	"github.com/goverbs/goverbs/internal/testkit/peertools"
 	"github.com/goverbs/goverbs/internal/tool/conformance"
 	"github.com/goverbs/goverbs/internal/tool/perf"
 	"github.com/goverbs/goverbs/testenv"

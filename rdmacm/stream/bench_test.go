@@ -8,7 +8,7 @@ import (
 	"strconv"
 	"testing"
 
-	"github.com/goverbs/goverbs/internal/peertools"
+	"github.com/goverbs/goverbs/internal/testkit/peertools"
 	"github.com/goverbs/goverbs/rdmacm/stream"
 	"github.com/goverbs/goverbs/testenv"
 )

@@ -8,8 +8,8 @@ import (
 	"strconv"
 	"testing"
 
-	"github.com/goverbs/goverbs/internal/peertools"
-	"github.com/goverbs/goverbs/internal/ringtest"
+	"github.com/goverbs/goverbs/internal/testkit/peertools"
+	"github.com/goverbs/goverbs/internal/testkit/ringtest"
 	"github.com/goverbs/goverbs/ringbuf/dada"
 	"github.com/goverbs/goverbs/testenv"
 )

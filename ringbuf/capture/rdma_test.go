@@ -14,7 +14,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/goverbs/goverbs/internal/ringtest"
+	"github.com/goverbs/goverbs/internal/testkit/ringtest"
 	"github.com/goverbs/goverbs/ringbuf"
 	"github.com/goverbs/goverbs/ringbuf/dada"
 	"github.com/goverbs/goverbs/testenv"

@@ -22,7 +22,7 @@ var update = flag.Bool("update", false, "record additions to the API")
 
 const (
 	module = "github.com/goverbs/goverbs/"
-	folder = "../../api"
+	folder = "../../../api"
 )
 
 // publicPackages returns the packages that other modules can import.

@@ -2,5 +2,5 @@
 // folder api has a line for each thing that a public package has ever exported,
 // and no line may stop being true. To record additions, run
 //
-//	go test ./internal/apirecord -update
+//	go test ./internal/testkit/apirecord -update
 package apirecord

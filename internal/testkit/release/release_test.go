@@ -13,7 +13,7 @@ import (
 
 const (
 	module = "github.com/goverbs/goverbs"
-	top    = "../.."
+	top    = "../../.."
 )
 
 func check(t *testing.T, err error) {
@@ -133,7 +133,7 @@ func TestRPCCompilesForMacOS(t *testing.T) {
 	t.Setenv("GOOS", "darwin")
 	t.Setenv("GOARCH", "arm64")
 	program := filepath.Join(t.TempDir(), "program")
-	run(t, top, "go", "build", "-o", program, "./internal/release/testdata/portable")
+	run(t, top, "go", "build", "-o", program, "./internal/testkit/release/testdata/portable")
 	if data, err := os.ReadFile(program); err != nil || !bytes.HasPrefix(data, []byte("\xcf\xfa\xed\xfe")) {
 		t.Errorf("the program is no Mach-O file: %v", err)
 	}

@@ -77,7 +77,7 @@ func openForQueries(device Device) (*Context, error) {
 		return nil, c.failure("open", err)
 	}
 	c.kernel = &ioctl.Device{Kernel: node, Driver: device.driverID}
-	if c.driver, err = drivers[device.driverID].open(c.kernel); err != nil {
+	if c.driver, err = drivers[device.driverID](c.kernel); err != nil {
 		return nil, errors.Join(c.failure("create a context", err), node.Close())
 	}
 	c.life.release = c.release

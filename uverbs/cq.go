@@ -56,7 +56,7 @@ type CQ struct {
 // CreateCQ makes a completion queue.
 func (c *Context) CreateCQ(config CQConfig) (*CQ, error) {
 	cq := &CQ{context: c, turn: make(chan struct{}, 1)}
-	cq.spinner.Budget = cmp.Or(config.Spin, drivers[c.device.driverID].spin)
+	cq.spinner.Budget = cmp.Or(config.Spin, c.Tuning().Spin)
 	parents := []*lifetime{&c.life}
 	if config.Channel != nil {
 		parents = append(parents, &config.Channel.life)

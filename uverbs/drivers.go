@@ -2,7 +2,6 @@ package uverbs
 
 import (
 	"strconv"
-	"time"
 
 	"github.com/goverbs/goverbs/internal/kernel/abi"
 	"github.com/goverbs/goverbs/internal/provider"
@@ -11,13 +10,9 @@ import (
 )
 
 // drivers has the providers, by the kernel's driver id.
-var drivers = map[uint32]struct {
-	open provider.Open
-	// spin is the default budget of CQ.Wait: a few of the device's round trips.
-	spin time.Duration
-}{
-	abi.DriverMLX5: {mlx5.Open, 50 * time.Microsecond},
-	abi.DriverRXE:  {rxe.Open, 400 * time.Microsecond},
+var drivers = map[uint32]provider.Open{
+	abi.DriverMLX5: mlx5.Open,
+	abi.DriverRXE:  rxe.Open,
 }
 
 var driverNames = [...]string{

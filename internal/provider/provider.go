@@ -9,6 +9,8 @@
 package provider
 
 import (
+	"time"
+
 	"github.com/goverbs/goverbs/internal/kernel/abi"
 	"github.com/goverbs/goverbs/internal/kernel/ioctl"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -30,8 +32,19 @@ type Context interface {
 	CreateAH(pd uint32, path abi.AHAttr, ethernet bool) (handle uint32, route [48]byte, err error)
 	// Windows reports whether the driver's queue pairs are Binders.
 	Windows() bool
+	Tuning() Tuning
 	// Close comes after that of every queue, and before the file's.
 	Close() error
+}
+
+// Tuning is uverbs.Tuning, which explains the fields.
+type Tuning struct {
+	Spin          time.Duration
+	WakeSpin      time.Duration
+	YieldEvery    time.Duration
+	NoSpinBytes   int
+	BurstPackets  int
+	ChecksumReads bool
 }
 
 // NoHandle is the handle of an address handle that the kernel has no part in.

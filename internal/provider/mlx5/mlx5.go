@@ -10,6 +10,7 @@ package mlx5
 import (
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/goverbs/goverbs/internal/kernel/abi"
 	"github.com/goverbs/goverbs/internal/kernel/ioctl"
@@ -56,5 +57,9 @@ func (d *driver) AllocPD() (uint32, error) {
 }
 
 func (d *driver) Windows() bool { return false }
+
+func (d *driver) Tuning() provider.Tuning {
+	return provider.Tuning{Spin: 50 * time.Microsecond, WakeSpin: 50 * time.Microsecond}
+}
 
 func (d *driver) Close() error { return errors.Join(d.uars.close(), d.records.close()) }

@@ -6,6 +6,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/goverbs/goverbs/internal/kernel/abi"
 	"github.com/goverbs/goverbs/internal/kernel/ioctl"
@@ -37,5 +38,20 @@ func (d *driver) CreateAH(pd uint32, path abi.AHAttr, _ bool) (handle uint32, ro
 }
 
 func (*driver) Windows() bool { return true }
+
+// Tuning holds under emulation too.
+func (*driver) Tuning() provider.Tuning {
+	return provider.Tuning{
+		Spin:     400 * time.Microsecond,
+		WakeSpin: 2 * time.Millisecond,
+		// A yield wakes another thread, which takes a processor from the peer
+		// or the kernel. This outlasts a round trip to a peer that is polling.
+		YieldEvery:  125 * time.Microsecond,
+		NoSpinBytes: 128 << 10,
+		// The kernel drops what overflows its input queue.
+		BurstPackets:  64,
+		ChecksumReads: true,
+	}
+}
 
 func (*driver) Close() error { return nil }

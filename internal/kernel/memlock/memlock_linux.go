@@ -4,6 +4,7 @@ package memlock
 import (
 	"math"
 	"os"
+	"strconv"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -19,6 +20,16 @@ func Limit() int {
 		return Unlimited
 	}
 	return int(min(limit.Cur, Unlimited))
+}
+
+// Used returns how many bytes count against the limit: the kernel's VmPin. It
+// is 0 where /proc can't be read.
+func Used() int {
+	status, _ := os.ReadFile("/proc/self/status")
+	_, rest, _ := strings.Cut(string(status), "VmPin:")
+	number, _, _ := strings.Cut(rest, "kB")
+	kibibytes, _ := strconv.Atoi(strings.TrimSpace(number))
+	return kibibytes << 10
 }
 
 // exempt reports whether the process has CAP_IPC_LOCK where it counts: root of

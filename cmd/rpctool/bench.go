@@ -23,7 +23,7 @@ type benchReport struct {
 	MBPerS    float64 `json:"mb_per_s"`
 }
 
-func init() {
+func newBenchCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "bench URL",
 		Short: "Measure a server's latency and throughput",
@@ -69,7 +69,7 @@ counts the bytes of requests. The exit status is 1 if a call failed or was corru
 		}
 		return nil
 	}
-	root.AddCommand(cmd)
+	return cmd
 }
 
 func checkLoad(load rpcload.Load, maxSize int) error {

@@ -13,7 +13,7 @@ import (
 	"github.com/goverbs/goverbs/rpc"
 )
 
-func init() {
+func newCallCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "call URL METHOD",
 		Short: "Make one call, from standard input to standard output",
@@ -53,7 +53,7 @@ func init() {
 		}
 		return err
 	}
-	root.AddCommand(cmd)
+	return cmd
 }
 
 // readRequest reads standard input, which a signal does not interrupt by itself.

@@ -13,7 +13,7 @@ import (
 	"github.com/goverbs/goverbs/rpc"
 )
 
-func init() {
+func newConfigCommand() *cobra.Command {
 	check := &cobra.Command{
 		Use:   "check FILE",
 		Short: "Validate a file's msg block, and print the settings in effect",
@@ -38,7 +38,7 @@ connection is made; serve, call and bench log what was granted with --verbose.`,
 	}
 	cmd := &cobra.Command{Use: "config", Short: "Check a configuration file", GroupID: groupRPC}
 	cmd.AddCommand(check)
-	root.AddCommand(cmd)
+	return cmd
 }
 
 func printSettings(cfg rpc.Config) error {

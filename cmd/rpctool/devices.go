@@ -13,7 +13,7 @@ import (
 	"github.com/goverbs/goverbs/uverbs"
 )
 
-func init() {
+func newDevicesCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "devices",
 		Short: "List RDMA devices with their ports, GIDs and limits",
@@ -44,7 +44,7 @@ whether goverbs can use it. It fails if there is no device.`,
 		}
 		return err
 	}
-	root.AddCommand(cmd)
+	return cmd
 }
 
 var errNoDevices = fmt.Errorf("%w: load the card's driver, or make a software one with `rpctool rxe add rxe0 NETDEV`", uverbs.ErrNoDevice)

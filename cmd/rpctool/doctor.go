@@ -15,7 +15,7 @@ import (
 	"github.com/goverbs/goverbs/internal/tool/doctor"
 )
 
-func init() {
+func newDoctorCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "doctor [PEER]",
 		Short: "Find out why RDMA doesn't work here, or towards a peer",
@@ -74,7 +74,7 @@ gets a few hundred calls of the method echo, which it need not have.`,
 		}
 		return err
 	}
-	root.AddCommand(cmd)
+	return cmd
 }
 
 func renderReport(out io.Writer, report doctor.Report) string {

@@ -15,7 +15,7 @@ import (
 	"github.com/goverbs/goverbs/shmipc"
 )
 
-func init() {
+func newIPCCommand() *cobra.Command {
 	status := &cobra.Command{
 		Use:   "status NAME",
 		Short: "Show a segment's services, owners and free room",
@@ -42,7 +42,7 @@ NAME may also be given as shm://NAME. A pid is that of its process's own pid nam
 	}
 	ipc := &cobra.Command{Use: "ipc", Short: "Look at Bind shared-memory segments", GroupID: groupData}
 	ipc.AddCommand(status)
-	root.AddCommand(ipc)
+	return ipc
 }
 
 func printSegment(w io.Writer, st shmipc.Status) error {

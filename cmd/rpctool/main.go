@@ -22,30 +22,50 @@ const (
 	groupData  = "data"
 )
 
-// root is the command to which each file adds its own, in an init function.
-var root = &cobra.Command{
-	Use:   "rpctool",
-	Short: "Diagnose, exercise and measure RDMA from one static binary",
-	Example: `  rpctool doctor                                  # can RDMA work here, and if not, why?
+// newRootCommand builds the whole tree of commands.
+func newRootCommand() *cobra.Command {
+	root := &cobra.Command{
+		Use:   "rpctool",
+		Short: "Diagnose, exercise and measure RDMA from one static binary",
+		Example: `  rpctool doctor                                  # can RDMA work here, and if not, why?
   rpctool serve rdma://0.0.0.0:7471               # on one host
   rpctool bench rdma://192.0.2.2:7471 --size 4K   # on another`,
-	SilenceErrors: true,
-	SilenceUsage:  true,
-}
-
-func init() {
+		Version:       thisBuild().Version,
+		SilenceErrors: true,
+		SilenceUsage:  true,
+	}
+	root.SetVersionTemplate(thisBuild().String())
 	root.AddGroup(
 		&cobra.Group{ID: groupHost, Title: "This host:"},
 		&cobra.Group{ID: groupRPC, Title: "RPC:"},
 		&cobra.Group{ID: groupVerbs, Title: "Raw verbs between two hosts:"},
 		&cobra.Group{ID: groupData, Title: "Shared memory:"},
 	)
+	root.AddCommand(
+		newBenchCommand(),
+		newCallCommand(),
+		newConfigCommand(),
+		newDevicesCommand(),
+		newDoctorCommand(),
+		newIPCCommand(),
+		newMultiQPCommand(),
+		newPerfCommand(),
+		newPingpongCommand(),
+		newRingCommand(),
+		newRpingCommand(),
+		newRxeCommand(),
+		newSelftestCommand(),
+		newServeCommand(),
+		newTopCommand(),
+		newVersionCommand(),
+	)
 	trace := root.PersistentFlags().Bool("trace", false, "print each kernel command, decoded, to standard error")
-	cobra.OnInitialize(func() {
+	root.PersistentPreRun = func(*cobra.Command, []string) {
 		if *trace {
 			ioctl.SetTrace(func(line string) { fmt.Fprintln(os.Stderr, "trace:", cli.Safe(line)) })
 		}
-	})
+	}
+	return root
 }
 
 func main() { os.Exit(execute()) }
@@ -53,6 +73,7 @@ func main() { os.Exit(execute()) }
 func execute() int {
 	ctx, stop := cli.SignalContext()
 	defer stop()
+	root := newRootCommand()
 	root.InitDefaultCompletionCmd()
 	root.InitDefaultHelpCmd()
 	ran := false
@@ -116,9 +137,4 @@ func knownTopic(help *cobra.Command, args []string) error {
 		err = needSubcommand(cmd, rest)
 	}
 	return err
-}
-
-// jsonFlag gives cmd the flag --json.
-func jsonFlag(cmd *cobra.Command) *bool {
-	return cmd.Flags().Bool("json", false, "print the result as JSON")
 }

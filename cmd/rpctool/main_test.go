@@ -100,7 +100,7 @@ func TestEveryCommandHasHelp(t *testing.T) {
 			check(sub)
 		}
 	}
-	check(root)
+	check(newRootCommand())
 }
 
 // Every command is on rpctool's page, and every example, there, on other pages
@@ -121,6 +121,7 @@ func TestDocsAndExamplesAgreeWithTheCommands(t *testing.T) {
 			examples.Write(block)
 		}
 	}
+	root := newRootCommand()
 	root.InitDefaultCompletionCmd()
 	for queue := root.Commands(); len(queue) > 0; queue = queue[1:] {
 		cmd := queue[0]

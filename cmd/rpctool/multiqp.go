@@ -40,7 +40,7 @@ type qpReport struct {
 	Error     string `json:"error,omitempty"`
 }
 
-func init() {
+func newMultiQPCommand() *cobra.Command {
 	parent := &cobra.Command{
 		Use:   "multiqp",
 		Short: "Exchange messages or stripe a file over 1 to 16 queue pairs",
@@ -84,7 +84,7 @@ if they are left out or given as "auto".`,
 		return dial.exchange(cmd.Context())
 	}
 	parent.AddCommand(server, client)
-	root.AddCommand(parent)
+	return parent
 }
 
 func multiqpFlags(cmd *cobra.Command, fileUsage string) *multiqpRun {

@@ -13,7 +13,7 @@ import (
 	"github.com/goverbs/goverbs/internal/tool/perf"
 )
 
-func init() {
+func newPerfCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "perf send|write|read|atomic [HOST]",
 		Short: "Measure a verb's bandwidth or latency between two rpctools",
@@ -72,7 +72,7 @@ The data of the last operation is checked.`,
 			return printPerf(summary, &latencies)
 		})
 	}
-	root.AddCommand(cmd)
+	return cmd
 }
 
 func printPerf(s perf.Summary, latencies *cli.Histogram) error {

@@ -24,7 +24,7 @@ type pingpongReport struct {
 	MaxUs  float64 `json:"max_us"`
 }
 
-func init() {
+func newPingpongCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "pingpong [HOST]",
 		Short: "Be either end of ibv_rc_pingpong, ibv_uc_pingpong or ibv_ud_pingpong",
@@ -74,7 +74,7 @@ those of a round trip. Both ends need the same type, size, count and MTU.`,
 			return printPingpong(result, config, *asJSON)
 		})
 	}
-	root.AddCommand(cmd)
+	return cmd
 }
 
 func printPingpong(r *pingpong.Result, config pingpong.Config, asJSON bool) error {

@@ -11,18 +11,29 @@ import (
 	"github.com/goverbs/goverbs/ringbuf"
 )
 
-var ringCommand = &cobra.Command{
-	Use:   "ring",
-	Short: "Make, fill, watch and empty PSRDADA rings",
-	Long: `Make, fill, watch and empty PSRDADA rings. PSRDADA's own programs can take the
+func newRingCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "ring",
+		Short: "Make, fill, watch and empty PSRDADA rings",
+		Long: `Make, fill, watch and empty PSRDADA rings. PSRDADA's own programs can take the
 place of any of these commands, on the same ring.`,
-	Example: `  rpctool ring create -k dada -b 413184 -n 8
+		Example: `  rpctool ring create -k dada -b 413184 -n 8
   rpctool ring todisk -k dada -D /data &
   rpctool ring capture 0.0.0.0:7480 -k dada --header obs.hdr`,
-	GroupID: groupData,
+		GroupID: groupData,
+	}
+	cmd.AddCommand(
+		newRingCaptureCommand(),
+		newRingCreateCommand(),
+		newRingDestroyCommand(),
+		newRingFromDiskCommand(),
+		newRingHeaderCommand(),
+		newRingSendCommand(),
+		newRingStatusCommand(),
+		newRingToDiskCommand(),
+	)
+	return cmd
 }
-
-func init() { root.AddCommand(ringCommand) }
 
 // keyFlag gives cmd the flag that names a ring.
 func keyFlag(cmd *cobra.Command) *ringbuf.Key {

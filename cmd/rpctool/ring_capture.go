@@ -17,7 +17,7 @@ import (
 	"github.com/goverbs/goverbs/ringbuf/dada"
 )
 
-func init() {
+func newRingCaptureCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "capture ADDR:PORT",
 		Short: "Receive from the network straight into a ring",
@@ -49,7 +49,7 @@ told is printed first.`,
 		}
 		return withRing(*key, func(ring *ringbuf.Ring) error { return ringCapture(cmd.Context(), args[0], ring, cfg, *asJSON) })
 	}
-	ringCommand.AddCommand(cmd)
+	return cmd
 }
 
 func captureFlags(cmd *cobra.Command) func() capture.Config {

@@ -9,7 +9,7 @@ import (
 	"github.com/goverbs/goverbs/ringbuf"
 )
 
-func init() {
+func newRingCreateCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "create",
 		Short:   "Make a ring and its header ring, as dada_db does",
@@ -38,5 +38,5 @@ func init() {
 		fmt.Printf("created ring %v: %d blocks of %d bytes, for %d reader(s)\n", *key, *blocks, int64(blockSize), *readers)
 		return ring.Close()
 	}
-	ringCommand.AddCommand(cmd)
+	return cmd
 }

@@ -6,7 +6,7 @@ import (
 	"github.com/goverbs/goverbs/ringbuf"
 )
 
-func init() {
+func newRingDestroyCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "destroy",
 		Short:   "Remove a ring and its header ring, with whatever they hold",
@@ -15,5 +15,5 @@ func init() {
 	}
 	key := keyFlag(cmd)
 	cmd.RunE = func(*cobra.Command, []string) error { return ringbuf.Destroy(*key) }
-	ringCommand.AddCommand(cmd)
+	return cmd
 }

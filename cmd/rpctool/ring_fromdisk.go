@@ -10,7 +10,7 @@ import (
 	"github.com/goverbs/goverbs/ringbuf/dada"
 )
 
-func init() {
+func newRingFromDiskCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "fromdisk FILE...",
 		Short: "Write .dada files to a ring, as dada_diskdb does",
@@ -37,5 +37,5 @@ by UTC_START and OBS_OFFSET become one observation.`,
 			return err
 		})
 	}
-	ringCommand.AddCommand(cmd)
+	return cmd
 }

@@ -10,7 +10,7 @@ import (
 	"github.com/goverbs/goverbs/ringbuf/dada"
 )
 
-func init() {
+func newRingHeaderCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "header FILE",
 		Short:   "Show the keys and values of a header or a .dada file",
@@ -32,5 +32,5 @@ func init() {
 		}
 		return table.Print(os.Stdout)
 	}
-	ringCommand.AddCommand(cmd)
+	return cmd
 }

@@ -12,7 +12,7 @@ import (
 	"github.com/goverbs/goverbs/ringbuf/capture"
 )
 
-func init() {
+func newRingSendCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "send ADDR:PORT",
 		Short: "Send a file or a test pattern to ring capture",
@@ -69,5 +69,5 @@ write, the last packet is padded with zeros.`,
 		fmt.Printf("sent %s in %d packets, at %s\n", cli.Bytes(stats.Bytes), stats.Packets, cli.Rate(float64(stats.Bytes)/stats.Elapsed.Seconds()))
 		return nil
 	}
-	ringCommand.AddCommand(cmd)
+	return cmd
 }

@@ -12,7 +12,7 @@ import (
 	"github.com/goverbs/goverbs/ringbuf"
 )
 
-func init() {
+func newRingStatusCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "status",
 		Short:   "Show a ring's used and free space, its writer and its readers",
@@ -48,7 +48,7 @@ func init() {
 			return err
 		})
 	}
-	ringCommand.AddCommand(cmd)
+	return cmd
 }
 
 func describeFill(s ringbuf.Status) string {

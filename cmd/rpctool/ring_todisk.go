@@ -14,7 +14,7 @@ import (
 	"github.com/goverbs/goverbs/ringbuf/dada"
 )
 
-func init() {
+func newRingToDiskCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "todisk",
 		Short: "Write a ring's observations to .dada files, as dada_dbdisk does",
@@ -36,7 +36,7 @@ files, and the next todisk goes on with the rest.`,
 		cfg.OnFile = func(name string, size int64) { printFile(fileReport{name, size}, *asJSON) }
 		return withRing(*key, func(ring *ringbuf.Ring) error { return ringToDisk(cmd.Context(), ring, cfg) })
 	}
-	ringCommand.AddCommand(cmd)
+	return cmd
 }
 
 type fileReport struct {

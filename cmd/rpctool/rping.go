@@ -28,7 +28,7 @@ type rpingFlags struct {
 	asJSON                              *bool
 }
 
-func init() {
+func newRpingCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "rping -s|-c -a ADDR",
 		Short: "Be either end of rping",
@@ -73,7 +73,7 @@ server needs the client's -S.`,
 		}
 		return nil
 	}
-	root.AddCommand(cmd)
+	return cmd
 }
 
 func (f *rpingFlags) ping(ctx context.Context, address string) (err error) {

@@ -12,7 +12,7 @@ import (
 	"github.com/goverbs/goverbs/internal/tool/inventory"
 )
 
-func init() {
+func newRxeCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "rxe",
 		Short:   "Make or remove a Soft-RoCE device",
@@ -33,7 +33,7 @@ func init() {
 		ValidArgsFunction: offerDevices,
 		RunE:              func(cmd *cobra.Command, args []string) error { return deleteRxe(cmd.Context(), args[0]) },
 	})
-	root.AddCommand(cmd)
+	return cmd
 }
 
 func deleteRxe(ctx context.Context, name string) error {

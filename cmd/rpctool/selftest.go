@@ -23,7 +23,7 @@ type selftestReport struct {
 	Cases       []conformance.Result `json:"cases"`
 }
 
-func init() {
+func newSelftestCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "selftest",
 		Short: "Run every verb on a device and check the data",
@@ -62,7 +62,7 @@ as unsupported. The exit status is 1 if a case failed.`,
 		}
 		return err
 	}
-	root.AddCommand(cmd)
+	return cmd
 }
 
 func selftest(ctx context.Context, requester, responder uverbs.Address, cases []conformance.Case, verbose bool) (selftestReport, error) {

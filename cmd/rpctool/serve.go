@@ -14,7 +14,7 @@ import (
 	"github.com/goverbs/goverbs/rpc"
 )
 
-func init() {
+func newServeCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "serve URL",
 		Short: "Serve the methods echo, sink and sleep",
@@ -49,7 +49,7 @@ URL is rdma://HOST:PORT, tcp://HOST:PORT or shm://NAME. Port 0 picks a free one.
 		}
 		return serve(cmd.Context(), server, args[0], *grace)
 	}
-	root.AddCommand(cmd)
+	return cmd
 }
 
 func serve(ctx context.Context, server *rpc.Server, url string, grace time.Duration) error {

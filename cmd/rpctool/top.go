@@ -12,7 +12,7 @@ import (
 	"github.com/goverbs/goverbs/internal/tool/monitor"
 )
 
-func init() {
+func newTopCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "top",
 		Short: "Show rates, error counters and resources by process",
@@ -60,7 +60,7 @@ view is live; elsewhere, and with --json, it is one sample.`,
 		_, err = io.WriteString(out, text)
 		return err
 	}
-	root.AddCommand(cmd)
+	return cmd
 }
 
 func renderTop(out io.Writer, s *monitor.Sample) string {

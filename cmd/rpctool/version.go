@@ -14,7 +14,29 @@ import (
 // version is set by make dist. Otherwise the go command's record is used.
 var version string
 
-func init() {
+type versionReport struct {
+	Version  string `json:"version"`
+	Go       string `json:"go"`
+	Platform string `json:"platform"`
+}
+
+func thisBuild() versionReport {
+	var recorded string
+	if build, ok := debug.ReadBuildInfo(); ok {
+		recorded = build.Main.Version
+	}
+	return versionReport{
+		Version:  cmp.Or(version, recorded, "(devel)"),
+		Go:       runtime.Version(),
+		Platform: runtime.GOOS + "/" + runtime.GOARCH,
+	}
+}
+
+func (v versionReport) String() string {
+	return fmt.Sprintf("rpctool %s, %s, %s\n", v.Version, v.Go, v.Platform)
+}
+
+func newVersionCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "version",
 		Short:   "Print the version of this binary",
@@ -22,23 +44,12 @@ func init() {
 		Args:    cobra.NoArgs,
 	}
 	asJSON := jsonFlag(cmd)
-	if build, ok := debug.ReadBuildInfo(); ok {
-		version = cmp.Or(version, build.Main.Version)
-	}
-	result := struct {
-		Version  string `json:"version"`
-		Go       string `json:"go"`
-		Platform string `json:"platform"`
-	}{cmp.Or(version, "(devel)"), runtime.Version(), runtime.GOOS + "/" + runtime.GOARCH}
-	line := fmt.Sprintf("rpctool %s, %s, %s\n", result.Version, result.Go, result.Platform)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		if *asJSON {
-			return cli.JSON(cmd.OutOrStdout(), result)
+			return cli.JSON(cmd.OutOrStdout(), thisBuild())
 		}
-		_, err := fmt.Fprint(cmd.OutOrStdout(), line)
+		_, err := fmt.Fprint(cmd.OutOrStdout(), thisBuild())
 		return err
 	}
-	root.Version = result.Version
-	root.SetVersionTemplate(line)
-	root.AddCommand(cmd)
+	return cmd
 }

@@ -33,8 +33,14 @@ type Config struct {
 	// ones are rejected with RejectNoResources. The default is 1024.
 	Backlog int
 
-	// TOS, if not zero, is the IP type of service.
+	// TOS is the IP type of service of the packets that this end sends: DSCP
+	// times 4, plus the ECN bits. With zero, a dial uses the port's default
+	// and a listener answers in each dialer's class.
 	TOS uint8
+	// ServiceLevel, from 1 to 15, is the InfiniBand service level of the
+	// packets that this end sends. With zero it is the path's, which the subnet
+	// manager (on RoCE, the kernel) derives from the dialer's TOS.
+	ServiceLevel uint8
 	// ReuseAddr lets dials share a SourcePort. A listener never shares its
 	// port, and doesn't need this to get it back after a restart.
 	ReuseAddr bool
@@ -75,6 +81,7 @@ const (
 	defaultReadDepth      = 16
 	maxRetries            = 7
 	maxReadDepth          = 255
+	maxServiceLevel       = 15
 )
 
 // settle checks c and fills in the defaults.
@@ -84,6 +91,8 @@ func (c *Config) settle() error {
 		return errors.New("the timeouts and the backlog can't be negative")
 	case c.Retries > maxRetries || c.RNRRetries > maxRetries:
 		return fmt.Errorf("%d retries are more than the %d that RDMA allows", max(c.Retries, c.RNRRetries), maxRetries)
+	case c.ServiceLevel > maxServiceLevel:
+		return fmt.Errorf("a service level of %d is more than the %d that RDMA allows", c.ServiceLevel, maxServiceLevel)
 	case c.ReadDepth > maxReadDepth:
 		return fmt.Errorf("a read depth of %d is more than the %d that RDMA allows", c.ReadDepth, maxReadDepth)
 	}
@@ -114,6 +123,13 @@ func (c *Config) newID() (*Channel, *ID, error) {
 		return nil, nil, errors.Join(err, channel.Close())
 	}
 	return channel, id, nil
+}
+
+// classify puts a path in this end's class. The kernel gives an accepted
+// connection the dialer's, and has no option for the service level.
+func (c *Config) classify(path *uverbs.Path) {
+	path.TrafficClass = cmp.Or(c.TOS, path.TrafficClass)
+	path.SL = cmp.Or(c.ServiceLevel, path.SL)
 }
 
 // eventContext bounds a wait for the peer.

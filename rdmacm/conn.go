@@ -9,6 +9,7 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -37,8 +38,10 @@ type Conn struct {
 	dest   Dest
 	terms  terms
 	groups map[netip.Addr]*membership
+	after  []func() // see AfterEnd
 
 	ending  sync.Once
+	stopped atomic.Bool // set just before the queue pair is flushed
 	err     error
 	done    chan struct{}
 	closing sync.Once
@@ -120,6 +123,13 @@ func (c *Conn) MTU() uverbs.MTU { return locked(c, &c.terms).mtu }
 // connection may have in flight. Further ones wait in the send queue.
 func (c *Conn) ReadDepth() int { return locked(c, &c.terms).readDepth }
 
+// TOS returns the type of service in the packets that this end of an established
+// RC connection sends.
+func (c *Conn) TOS() uint8 { return locked(c, &c.terms).tos }
+
+// ServiceLevel returns the service level of the same packets.
+func (c *Conn) ServiceLevel() uint8 { return locked(c, &c.terms).serviceLevel }
+
 // Done is closed when the connection has ended. By then its queue pair is in
 // the error state, so posted requests complete as flushed.
 //
@@ -128,14 +138,26 @@ func (c *Conn) Done() <-chan struct{} { return c.done }
 
 // Err returns nil until Done is closed. Then it matches [ErrDisconnected],
 // [ErrAddrChanged], [uverbs.ErrDeviceRemoved] or [net.ErrClosed], or is the
-// failure of the handshake.
+// failure of the handshake. Whoever sees a request that the end has flushed
+// gets the cause here at once.
 func (c *Conn) Err() error {
-	select {
-	case <-c.done:
-		return c.err
-	default:
+	if !c.stopped.Load() {
 		return nil
 	}
+	<-c.done // at most one kernel command away
+	return c.err
+}
+
+// AfterEnd runs f in a goroutine of its own once Done is closed, or now if it
+// is. Until then it uses no goroutine.
+func (c *Conn) AfterEnd(f func()) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.Err() != nil {
+		go f()
+		return
+	}
+	c.after = append(c.after, f)
 }
 
 // watch is the sink for the events after the handshake.
@@ -160,15 +182,21 @@ func (c *Conn) end(why error) {
 	c.ending.Do(func() {
 		c.mu.Lock()
 		qp, stage := c.qp, c.stage
+		after := c.after
+		c.after = nil
+		c.err = why
+		c.stopped.Store(true)
 		c.mu.Unlock()
 		if qp != nil {
 			_ = qp.Modify(uverbs.QPAttr{State: uverbs.StateError}, uverbs.AttrState)
 		}
+		close(c.done)
+		for _, f := range after {
+			go f()
+		}
 		if stage == stageEstablished && c.config.PortSpace == TCP {
 			_ = c.id.Disconnect()
 		}
-		c.err = why
-		close(c.done)
 	})
 }
 

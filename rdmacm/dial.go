@@ -12,7 +12,7 @@ import (
 // Dial connects to "host:port", with a PD, a CQ and a queue pair of the
 // connection's own. The context covers only the dial.
 func Dial(ctx context.Context, address string, config Config) (*Conn, error) {
-	return eachAddress(ctx, address, &config, func(ctx context.Context, c *Conn) error {
+	return DialFunc(ctx, address, config, func(ctx context.Context, c *Conn) error {
 		if err := c.prepare(); err != nil {
 			return err
 		}
@@ -22,13 +22,19 @@ func Dial(ctx context.Context, address string, config Config) (*Conn, error) {
 
 // Resolve does the first half of Dial: it finds the device and the path that
 // lead to "host:port". Of a name's addresses it takes the first that has any,
-// IPv4 before IPv6.
+// IPv4 before IPv6. To go on to the next if that one refuses, use [DialFunc].
 func Resolve(ctx context.Context, address string, config Config) (*Conn, error) {
-	return eachAddress(ctx, address, &config, func(context.Context, *Conn) error { return nil })
+	return DialFunc(ctx, address, config, func(context.Context, *Conn) error { return nil })
 }
 
-// eachAddress resolves the host's addresses in turn until finish succeeds on one.
-func eachAddress(ctx context.Context, address string, config *Config, finish func(context.Context, *Conn) error) (*Conn, error) {
+// DialFunc is Dial for programs that bring their own queue pair. It resolves
+// each address of "host:port" in turn, and calls handshake with a Conn like
+// that of [Resolve], until a call succeeds. If one fails, DialFunc closes its
+// Conn, and handshake must have freed what it made for it.
+//
+// Each address gets a share of the time until ctx's deadline, so the context
+// that handshake gets covers only that call. The error has every address's failure.
+func DialFunc(ctx context.Context, address string, config Config, handshake func(context.Context, *Conn) error) (*Conn, error) {
 	err := config.settle()
 	var targets []netip.AddrPort
 	if err == nil {
@@ -37,33 +43,54 @@ func eachAddress(ctx context.Context, address string, config *Config, finish fun
 	if err != nil {
 		return nil, fmt.Errorf("dial rdma %s: %w", address, err)
 	}
-	var first error
+	var failures []error
 	for i, target := range targets {
-		c, err := resolve(ctx, target, config, resolveDeadline(ctx, len(targets)-i))
-		if err != nil {
-			err = fmt.Errorf("dial rdma %s: %w", target, err)
-		} else if err = finish(ctx, c); err != nil {
-			err = errors.Join(err, c.Close())
-		} else {
+		c, err := dialOne(ctx, target, &config, len(targets)-i, handshake)
+		if err == nil {
 			return c, nil
 		}
+		failures = append(failures, err)
 		if ctx.Err() != nil {
-			return nil, errors.Join(first, err)
-		}
-		if first == nil {
-			first = err
+			break
 		}
 	}
-	return nil, first
+	return nil, joinFailures(failures)
 }
 
-// resolveDeadline gives one of the addresses that are left its share of the time.
-func resolveDeadline(ctx context.Context, left int) time.Time {
-	deadline, ok := ctx.Deadline()
-	if !ok {
-		return time.Now().Add(defaultResolveTotal / time.Duration(left))
+// dialOne tries one of the addresses that are left, in its share of the time.
+func dialOne(ctx context.Context, target netip.AddrPort, config *Config, left int, handshake func(context.Context, *Conn) error) (*Conn, error) {
+	resolveBy := time.Now().Add(defaultResolveTotal / time.Duration(left))
+	if deadline, ok := ctx.Deadline(); ok {
+		share := time.Until(deadline) / time.Duration(left)
+		resolveBy = deadline.Add(-share * time.Duration(left-1))
+		if left > 1 {
+			var cancel context.CancelFunc
+			ctx, cancel = context.WithDeadline(ctx, resolveBy)
+			defer cancel()
+		}
 	}
-	return deadline.Add(-time.Until(deadline) / time.Duration(left) * time.Duration(left-1))
+	c, err := resolve(ctx, target, config, resolveBy)
+	if err != nil {
+		return nil, fmt.Errorf("dial rdma %s: %w", target, err)
+	}
+	if err := handshake(ctx, c); err != nil {
+		return nil, errors.Join(err, c.Close())
+	}
+	return c, nil
+}
+
+// joinFailures puts the failures of a name's addresses on one line. A program's
+// rejection comes first, so that errors.As finds the one that has a reason.
+func joinFailures(failures []error) error {
+	joined := failures[0]
+	for _, err := range failures[1:] {
+		if rejected, ok := errors.AsType[*RejectError](err); ok && rejected.Reason != RejectNoListener {
+			joined = fmt.Errorf("%w; %w", err, joined)
+		} else {
+			joined = fmt.Errorf("%w; %w", joined, err)
+		}
+	}
+	return joined
 }
 
 func resolve(ctx context.Context, target netip.AddrPort, config *Config, deadline time.Time) (_ *Conn, err error) {

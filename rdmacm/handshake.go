@@ -135,7 +135,12 @@ func (c *Conn) connect(ctx context.Context, qp *uverbs.QP, offer ConnParam) erro
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.peer, c.dest, c.terms = answer.Param, answer.Dest, agreed
+	c.peer = answer.Param
+	c.terms = agreed
+	if c.config.PortSpace == UDP {
+		c.dest = answer.Dest
+		c.config.classify(&c.dest.Path)
+	}
 	return nil
 }
 

@@ -56,6 +56,7 @@ func (c *Conn) join(ctx context.Context, group netip.Addr, sendOnly bool) (Dest,
 	if event.Err != nil {
 		return Dest{}, errors.Join(event.Err, c.leave(group))
 	}
+	c.config.classify(&event.Dest.Path)
 	return event.Dest, nil
 }
 

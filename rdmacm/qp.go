@@ -166,9 +166,10 @@ func (c *Conn) offer(qp *uverbs.QP, data []byte) ConnParam {
 
 // terms are what the two ends of an RC connection agreed on.
 type terms struct {
-	mtu       uverbs.MTU
-	lowered   bool // mtu is less than the dialer asked for
-	readDepth int
+	mtu               uverbs.MTU
+	lowered           bool // mtu is less than the dialer asked for
+	readDepth         int
+	tos, serviceLevel uint8
 }
 
 // ready takes an RC queue pair to RTS, with an MTU of at most limit if that is valid.
@@ -181,15 +182,23 @@ func (c *Conn) ready(qp *uverbs.QP, param ConnParam, limit uverbs.MTU) (terms, e
 			return terms{}, blamePeer(err)
 		}
 		if mask&uverbs.AttrMTU != 0 {
-			if agreed.lowered = limit.Valid() && limit < attr.MTU; agreed.lowered {
+			agreed.lowered = limit.Valid() && limit < attr.MTU
+			if agreed.lowered {
 				attr.MTU = limit
 			}
 			agreed.mtu = attr.MTU
 		}
+		if mask&uverbs.AttrPath != 0 {
+			c.config.classify(&attr.Path)
+			agreed.tos = attr.Path.TrafficClass
+			agreed.serviceLevel = attr.Path.SL
+		}
 		if param.ResponderResources == 0 {
 			attr.Access &= uverbs.RemoteWrite
 		}
-		attr.ResponderResources, attr.InitiatorDepth, attr.Retries = param.ResponderResources, param.InitiatorDepth, param.Retries
+		attr.ResponderResources = param.ResponderResources
+		attr.InitiatorDepth = param.InitiatorDepth
+		attr.Retries = param.Retries
 		if err := qp.Modify(attr, mask); err != nil {
 			return terms{}, err
 		}

@@ -153,6 +153,10 @@ func (d Device) awaitGID(addr netip.Addr, present bool) error {
 	})
 }
 
+func (d Device) awaitGIDs(present bool) error {
+	return errors.Join(d.awaitGID(d.IPv4, present), d.awaitGID(d.IPv6, present))
+}
+
 func (d Device) awaitPort(active bool) error {
 	return poll(patience, func() error {
 		state, err := d.read("state")

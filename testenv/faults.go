@@ -161,10 +161,15 @@ func (d Device) Unplug(t testing.TB) (plug func()) {
 func (d Device) SetMTU(t testing.TB, mtu int) {
 	t.Helper()
 	needWire(t)
-	if mtu < 1280 || mtu > wireMTU {
-		must(t, fmt.Errorf("MTU %d is outside 1280 to %d", mtu, wireMTU))
-	}
+	must(t, checkMTU(mtu))
 	changeMTU(t, mtu, func(f func(netlink.Link) error) error { return withLink(d.Netdev, f) })
+}
+
+func checkMTU(mtu int) error {
+	if mtu < 1280 || mtu > wireMTU {
+		return fmt.Errorf("MTU %d is outside 1280 to %d", mtu, wireMTU)
+	}
+	return nil
 }
 
 // changeMTU sets the MTU of the link that with passes on, until the test ends.

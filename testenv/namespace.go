@@ -13,7 +13,7 @@ import (
 	"github.com/vishvananda/netns"
 )
 
-// A Namespace is a network namespace across the wire: a host without RDMA.
+// A Namespace is a network namespace: a pod, or a host without RDMA across the wire.
 // Sockets between the devices' own addresses never cross the wire; those
 // between a Namespace and a device's address do.
 type Namespace struct {
@@ -28,13 +28,23 @@ func NewNamespace(t testing.TB) *Namespace {
 	t.Helper()
 	d := newSlot(t)
 	d.Netdev = "eth0"
-	ns := &Namespace{Netdev: d.Netdev, IPv4: d.IPv4, IPv6: d.IPv6, name: fmt.Sprint(env.Prefix, "peer", d.slot())}
-	must(t, createNamespace(ns.name))
-	undo(t, func() error { return netns.DeleteNamed(ns.name) })
+	ns := newNamespace(t, fmt.Sprint(env.Prefix, "peer", d.slot()), d)
 	must(t, ns.Do(func() error { return plugIn(d.Netdev, d.slot()) }))
-	undo(t, func() error { return ns.Do(func() error { return withLink(d.Netdev, netlink.LinkDel) }) })
+	undo(t, ns.deleteLink)
 	must(t, ns.Do(func() error { return errors.Join(linkUp("lo"), d.configure(), d.awaitCarrier()) }))
 	return ns
+}
+
+// newNamespace makes an empty namespace that is to have d's interface.
+func newNamespace(t testing.TB, name string, d Device) *Namespace {
+	t.Helper()
+	must(t, createNamespace(name))
+	undo(t, func() error { return netns.DeleteNamed(name) })
+	return &Namespace{Netdev: d.Netdev, IPv4: d.IPv4, IPv6: d.IPv6, name: name}
+}
+
+func (ns *Namespace) deleteLink() error {
+	return ns.Do(func() error { return withLink(ns.Netdev, netlink.LinkDel) })
 }
 
 // Do calls f inside the namespace. Sockets that f opens stay there; goroutines

@@ -261,7 +261,7 @@ func (d Device) create() error {
 	if err := d.configure(); err != nil {
 		return err
 	}
-	if err := errors.Join(d.routeIPv6(), d.awaitCarrier()); err != nil {
+	if err := errors.Join(d.routeIPv6(firstInterfaceTable+d.slot()), d.awaitCarrier()); err != nil {
 		return err
 	}
 	return d.addRxe()
@@ -310,11 +310,10 @@ func demoteLocalRule() error {
 	return netlink.RuleDel(ipv6Rule(0, unix.RT_TABLE_LOCAL))
 }
 
-func (d Device) routeIPv6() error {
+func (d Device) routeIPv6(table int) error {
 	if !env.Guest || env.Prefix != "" {
 		return nil // The host's own rules are not ours to change.
 	}
-	table := firstInterfaceTable + d.slot()
 	rule := ipv6Rule(interfaceRulePriority, table)
 	rule.OifName = d.Netdev
 	if err := netlink.RuleAdd(rule); err != nil && !errors.Is(err, unix.EEXIST) {
@@ -334,7 +333,7 @@ func (d Device) addRxe() error {
 	if err := netlink.RdmaLinkAdd(d.Name, "rxe", d.Netdev); err != nil {
 		return fmt.Errorf("add rxe device %s: %w", d.Name, err)
 	}
-	return errors.Join(d.awaitPort(true), d.awaitGID(d.IPv4, true), d.awaitGID(d.IPv6, true))
+	return errors.Join(d.awaitPort(true), d.awaitGIDs(true))
 }
 
 // linkAddr puts addr in a /24 or a /64.

@@ -104,7 +104,7 @@ func (cfg *Config) moduleFiles(k *kernel) []string {
 	case cfg.NoRDMA:
 		names = bootModules
 	case cfg.Cable != nil:
-		names = slices.Concat(bootModules, rdmaModules, cardModules)
+		names = slices.Concat(bootModules, rdmaModules, cableModules)
 	default:
 		names = slices.Concat(bootModules, rdmaModules, wireModules)
 	}

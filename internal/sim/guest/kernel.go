@@ -23,10 +23,14 @@ import (
 // on 6.1 without listing it as a dependency. The cache holds only these, so a
 // change here needs a new cacheDir.
 var (
-	bootModules = []string{"virtio_pci", "virtio_console", "9pnet_virtio", "9p"}
-	wireModules = []string{"veth", "bridge", "sch_netem", "dummy", "bonding"}
-	rdmaModules = []string{"crc32_generic", "rdma_rxe", "rdma_ucm"}
-	cardModules = []string{"virtio_net"}
+	bootModules  = []string{"virtio_pci", "virtio_console", "9pnet_virtio", "9p"}
+	wireModules  = []string{"veth", "bridge", "sch_netem", "dummy", "bonding", "macvlan", "8021q"}
+	rdmaModules  = []string{"crc32_generic", "rdma_rxe", "rdma_ucm"}
+	cableModules = []string{"virtio_net"}
+	cardModules  = []string{"mlx5_ib"}
+
+	// A kernel may lack these. Later kernels neither have nor need the first.
+	optionalModules = []string{"crc32_generic", "mlx5_ib"}
 )
 
 // debianKernels maps a series to the Debian 12 package that depends on its
@@ -45,7 +49,7 @@ type kernel struct {
 }
 
 const (
-	cacheDir     = "goverbs/kernels-v2"
+	cacheDir     = "goverbs/kernels-v3"
 	manifestFile = "kernel.json"
 	imageFile    = "image"
 )
@@ -201,7 +205,7 @@ func unpackDebian(ctx context.Context, meta, dir string) error {
 	}
 	// Leaving out the bulk of the drivers saves most of depmod's time.
 	const unpack = `dpkg-deb --fsys-tarfile ./*.deb | tar -x --exclude=sound --exclude=gpu --exclude=media \
-		--exclude=wireless --exclude=ethernet --exclude=scsi --exclude=usb --exclude=iio --exclude=staging
+		--exclude=wireless --exclude=scsi --exclude=usb --exclude=iio --exclude=staging
 		[ -d lib ] || ln -s usr/lib lib`
 	if _, err := output(ctx, tree, "sh", "-ec", unpack); err != nil {
 		return err
@@ -215,11 +219,11 @@ func unpackDebian(ctx context.Context, meta, dir string) error {
 // collect copies an image, and the modules under root that a guest needs, to dir.
 func collect(ctx context.Context, image, root, release, dir string) error {
 	k := kernel{Release: release, Modules: map[string][]string{}}
-	for _, name := range slices.Concat(bootModules, wireModules, rdmaModules, cardModules) {
+	for _, name := range slices.Concat(bootModules, wireModules, rdmaModules, cableModules, cardModules) {
 		plan, err := output(ctx, "", "modprobe", "-C", os.DevNull, "-d", root, "-S", release, "--show-depends", name)
 		if err != nil {
-			if name == "crc32_generic" {
-				continue // Later kernels neither have nor need it.
+			if slices.Contains(optionalModules, name) {
+				continue
 			}
 			return fmt.Errorf("kernel %s lacks the module %s; set GOVERBS_KERNEL to one that has it: %w", release, name, err)
 		}

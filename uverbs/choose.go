@@ -31,14 +31,18 @@ type Address struct {
 	// GIDIndex is where the GID was when it was chosen.
 	GIDIndex int
 	LID      uint16
-	MTU      MTU
+	// MTU is the largest that both the port and the GID's interface carry.
+	MTU MTU
+	// Interface is the index of the GID's network interface, or 0.
+	Interface int
 }
 
 // Choose returns the best address that fits. It passes over devices that can't
-// be opened and ports that are down. Of the rest it prefers, in this order, the
-// route to the peer, an address that is not link-local, the peer's family
-// (without a peer, IPv4), RoCE v2, and the first listed. If nothing fits, the
-// error matches [ErrNoDevice] and gives each device's reason.
+// be opened, ports that are down, and GIDs of other network namespaces, unless
+// GIDIndex names one. Of the rest it prefers, in this order, the route to the
+// peer, an address that is not link-local, the peer's family (without a peer,
+// IPv4), RoCE v2, and the first listed. If nothing fits, the error matches
+// [ErrNoDevice] and gives each device's reason.
 func Choose(selector Selector) (Address, error) {
 	devices, err := devicesNamed(selector.Device)
 	if err != nil {
@@ -151,25 +155,40 @@ func (ch *choice) considerPort(c *Context, number int) error {
 	if err != nil {
 		return err
 	}
-	var others []string
+	var own, foreign []string
 	for _, entry := range entries {
-		score := ch.rate(entry)
-		if score == 0 {
-			others = append(others, fmt.Sprintf("%d=%s", entry.Index, entry.GID))
-		} else if score > ch.score {
+		if score := ch.rate(entry); score > ch.score {
 			ch.score = score
-			ch.best = Address{c.device.Name, number, entry.GID, entry.Type, entry.Index, port.LID, port.MTU}
+			ch.best = Address{
+				Device: c.device.Name, Port: number, LID: port.LID,
+				GID: entry.GID, GIDType: entry.Type, GIDIndex: entry.Index, MTU: entry.MTU, Interface: entry.Interface,
+			}
+		}
+		label := fmt.Sprintf("%d=%s", entry.Index, entry.GID)
+		if entry.Foreign {
+			foreign = append(foreign, label)
+		} else {
+			own = append(own, label)
 		}
 	}
-	if len(entries) == 0 {
+	switch {
+	case len(entries) == 0:
 		return fmt.Errorf("%s has no GID: give its network interface an IP address", name)
+	case len(own) == 0:
+		return fmt.Errorf("%s has only GIDs of another network namespace, %v: "+
+			"use the host's network, or give this one an interface on the card, such as a macvlan", name, foreign)
+	case len(foreign) > 0:
+		return fmt.Errorf("%s has the GIDs %v, and in another network namespace %v", name, own, foreign)
 	}
-	return fmt.Errorf("%s has the GIDs %v", name, others)
+	return fmt.Errorf("%s has the GIDs %v", name, own)
 }
 
 // rate returns 0 for an entry that doesn't fit, and more for a better one.
 func (ch *choice) rate(entry GIDEntry) int {
 	if index := ch.selector.GIDIndex; index != nil && *index != entry.Index {
+		return 0
+	}
+	if entry.Foreign && ch.selector.GIDIndex == nil {
 		return 0
 	}
 	if ch.required != (GID{}) && ch.required != entry.GID {
@@ -183,7 +202,8 @@ func (ch *choice) rate(entry GIDEntry) int {
 		native || addr.Is4() == ch.wantIPv4,
 		entry.Type != RoCEv1,
 	} {
-		if score <<= 1; good {
+		score <<= 1
+		if good {
 			score++
 		}
 	}

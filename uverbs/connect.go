@@ -20,9 +20,10 @@ type Endpoint struct {
 	// end takes. A peer that didn't say is taken to mean 1.
 	ReadDepth uint8 `json:"read_depth"`
 
-	// The peer doesn't need these two.
-	Port    int     `json:"port"`
-	GIDType GIDType `json:"gid_type"`
+	// The peer doesn't need these.
+	Port      int     `json:"port"`
+	GIDType   GIDType `json:"gid_type"`
+	Interface int     `json:"-"`
 }
 
 // Endpoint describes the queue pair at an address of its device, with a random
@@ -33,7 +34,7 @@ func (qp *QP) Endpoint(address Address) Endpoint {
 	return Endpoint{
 		QPN: qp.Number(), PSN: qp.psn, GID: address.GID, LID: address.LID, MTU: address.MTU,
 		ReadDepth: uint8(min(attr.MaxInitiatorDepth, attr.MaxResponderResources, math.MaxUint8)),
-		Port:      address.Port, GIDType: address.GIDType,
+		Port:      address.Port, GIDType: address.GIDType, Interface: address.Interface,
 	}
 }
 

@@ -95,7 +95,7 @@ func (cq *CQ) create(config CQConfig) error {
 		return err
 	}
 	if cq.driver, err = c.driver.CreateCQ(request); err != nil {
-		return errors.Join(err, cq.closeFile())
+		return errors.Join(explainRings(err), cq.closeFile())
 	}
 	cq.capacity = cq.driver.Capacity()
 	cq.room.Store(int64(cq.capacity))
@@ -279,7 +279,7 @@ func (cq *CQ) resize(entries int) error {
 	if !cq.reserveAll(lost) {
 		return invalidf("%d entries are too few for its %d outstanding requests", entries, cq.capacity-int(cq.room.Load()))
 	}
-	err := cq.driver.Resize(entries)
+	err := explainRings(cq.driver.Resize(entries))
 	granted := cq.capacity
 	if err == nil {
 		granted = cq.driver.Capacity()

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"path/filepath"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -23,6 +24,10 @@ type Device struct {
 	Protocol  string // "roce", "ib", "iw" or "opa"
 	Firmware  string
 	NodeGUID  uint64
+	// PCIAddress is such as "0000:3b:00.0", or empty for a software device.
+	PCIAddress string
+	// NUMANode is the node that the card is attached to, or -1 if none is known.
+	NUMANode int
 
 	driverID   uint32
 	nodeNumber uint64
@@ -35,7 +40,7 @@ type Device struct {
 func Devices() ([]Device, error) {
 	devices, err := kernelDevices()
 	for _, standIn := range ioctl.StandIns() {
-		device := Device{Name: standIn.Name, Index: -1, Ports: 1, standIn: standIn}
+		device := Device{Name: standIn.Name, Index: -1, Ports: 1, NUMANode: -1, standIn: standIn}
 		device.setDriver(standIn.Driver)
 		devices, err = append(devices, device), nil
 	}
@@ -63,6 +68,7 @@ func kernelDevices() ([]Device, error) {
 			Firmware: d.Firmware, NodeGUID: d.NodeGUID, nodeNumber: node.Number, nodeErr: err,
 		}
 		devices[i].setDriver(node.Driver)
+		devices[i].PCIAddress, devices[i].NUMANode = locate(filepath.Join(sysfsDevices, d.Name))
 	}
 	return devices, nil
 }

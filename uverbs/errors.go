@@ -21,22 +21,6 @@ var (
 	ErrState = errors.New("wrong queue pair state")
 )
 
-// MemlockError is a registration that the limit on locked memory refused.
-type MemlockError struct {
-	Need   uint64 // bytes that the registration would lock
-	Locked uint64 // bytes that this process's regions already lock
-	Limit  uint64 // RLIMIT_MEMLOCK
-	Err    error  // ENOMEM, or EPERM for a limit of 0
-}
-
-func (e *MemlockError) Error() string {
-	return fmt.Sprintf("cannot lock %d bytes on top of %d, with a memlock limit of %d: raise it with `ulimit -l`, "+
-		"LimitMEMLOCK= in a systemd unit or `docker run --ulimit memlock=-1`, or grant CAP_IPC_LOCK: %v",
-		e.Need, e.Locked, e.Limit, e.Err)
-}
-
-func (e *MemlockError) Unwrap() error { return e.Err }
-
 // failure words the error of an operation on the device, or returns nil.
 func (c *Context) failure(operation string, err error) error {
 	if err == nil {

@@ -53,13 +53,9 @@ type MR struct {
 	length int
 	keys   atomic.Uint64 // local, then remote
 	mem    atomic.Pointer[[]byte]
-	locked uint64
 
 	changing sync.Mutex
 }
-
-// lockedBytes is what all regions count against the memlock limit.
-var lockedBytes atomic.Uint64
 
 // Alloc maps size bytes of zeroed memory outside the Go heap, and registers
 // them. Closing the region unmaps them.
@@ -98,8 +94,9 @@ func (pd *PD) RegisterAt(mem []byte, iova uint64, access Access) (*MR, error) {
 func (pd *PD) registerMemory(mem []byte, iova uint64, access Access, free func() error) (*MR, error) {
 	page, start := uint64(os.Getpagesize()), abi.Address(mem)
 	mr := &MR{pd: pd, iova: iova, length: len(mem)}
+	var locked uint64
 	if access&OnDemand == 0 {
-		mr.locked = (start%page + uint64(len(mem)) + page - 1) / page * page
+		locked = (start%page + uint64(len(mem)) + page - 1) / page * page
 	}
 	mr.mem.Store(&mem)
 	mr.life.free = func() error {
@@ -107,7 +104,7 @@ func (pd *PD) registerMemory(mem []byte, iova uint64, access Access, free func()
 		return free()
 	}
 	if err := mr.create(start, access, pd.context.kernel.RegMR); err != nil {
-		err = explainRegistration(err, mr.locked, access)
+		err = explainRegistration(err, locked, access)
 		return nil, errors.Join(pd.context.failure(fmt.Sprintf("register %d bytes", len(mem)), err), free())
 	}
 	return mr, nil
@@ -148,7 +145,6 @@ func (mr *MR) create(start uint64, access Access, register func(abi.RegMR) (abi.
 		}
 		mr.handle = reply.MRHandle
 		mr.setKeys(reply.LKey, reply.RKey)
-		lockedBytes.Add(mr.locked)
 		mr.life.rank, mr.life.release = rankOther, mr.release
 		mr.life.dependOn(&pd.life)
 		return nil
@@ -164,10 +160,7 @@ func explainRegistration(err error, need uint64, access Access) error {
 	case errors.Is(err, unix.EFAULT):
 		return fmt.Errorf("%w: the memory isn't all mapped, or is read-only and write access was asked for", err)
 	case errors.Is(err, unix.ENOMEM), errors.Is(err, unix.EPERM):
-		var limit unix.Rlimit
-		if unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) == nil && limit.Cur != unix.RLIM_INFINITY {
-			return &MemlockError{Need: need, Locked: lockedBytes.Load(), Limit: limit.Cur, Err: err}
-		}
+		return explainMemlock(err, need)
 	}
 	return err
 }
@@ -180,7 +173,6 @@ func (mr *MR) release(error) error {
 		mr.watch()
 		return c.failure("deregister memory", fmt.Errorf("it is %w by a bound memory window (%w)", errStillInUse, err))
 	}
-	lockedBytes.Add(-mr.locked)
 	return c.failure("deregister memory", err)
 }
 

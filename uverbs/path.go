@@ -16,7 +16,8 @@ import (
 type Path struct {
 	Port int
 	// LID is the peer's, on InfiniBand.
-	LID            uint16
+	LID uint16
+	// SL is the service level on InfiniBand, and the VLAN priority on RoCE.
 	SL             uint8
 	SourcePathBits uint8
 	StaticRate     uint8
@@ -27,8 +28,11 @@ type Path struct {
 	SourceGIDIndex uint8
 	// FlowLabel has 20 bits. Under RoCE v2 a card derives the UDP source port
 	// from it, by which bonds and ECMP spread traffic.
-	FlowLabel    uint32
-	HopLimit     uint8
+	FlowLabel uint32
+	HopLimit  uint8
+	// TrafficClass is the IP header's type-of-service byte under RoCE v2: the
+	// DSCP times four. A RoCE network is lossless only for the class that its
+	// operator chose.
 	TrafficClass uint8
 }
 
@@ -36,7 +40,8 @@ const defaultHopLimit = 64
 
 // PathTo returns the path between two endpoints. It looks up where the local
 // GID is now. On InfiniBand the path is by LID alone, unless the port needs a
-// routing header or the peer is in another subnet.
+// routing header or the peer is in another subnet. Set its TrafficClass and SL
+// before [PD.CreateAH] if the network needs them.
 func (c *Context) PathTo(local, peer Endpoint) (Path, error) {
 	if err := c.checkPort(local.Port); err != nil {
 		return Path{}, c.failure("find a path", err)
@@ -49,7 +54,7 @@ func (c *Context) PathTo(local, peer Endpoint) (Path, error) {
 	if peer.GID == (GID{}) {
 		return Path{}, c.failure("find a path", invalid("the peer gave no GID, which this port needs; a C tool takes one with -g"))
 	}
-	index, err := c.gidIndex(local.Port, local.GID, local.GIDType)
+	index, err := c.gidIndex(local.Port, local.GID, local.GIDType, local.Interface)
 	if err != nil {
 		return Path{}, err
 	}
@@ -84,7 +89,7 @@ func (c *Context) ReplyPath(port int, received work.Completion, buffer []byte) (
 		}
 		local = address.GID
 	}
-	path.SourceGIDIndex, err = c.gidIndex(port, local, kind)
+	path.SourceGIDIndex, err = c.gidIndex(port, local, kind, 0)
 	return path, err
 }
 

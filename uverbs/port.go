@@ -109,7 +109,7 @@ func (c *Context) PKeys(port int) ([]uint16, error) {
 	if err != nil {
 		return nil, err
 	}
-	folder := filepath.Join("/sys/class/infiniband", c.device.Name, "ports", strconv.Itoa(port), "pkeys")
+	folder := filepath.Join(sysfsDevices, c.device.Name, "ports", strconv.Itoa(port), "pkeys")
 	keys := make([]uint16, attr.PKeyTableSize)
 	for i := range keys {
 		text, err := os.ReadFile(filepath.Join(folder, strconv.Itoa(i)))

@@ -78,7 +78,7 @@ type workQueue struct {
 
 // CreateQP makes a queue pair, in the RESET state.
 func (pd *PD) CreateQP(config QPConfig) (*QP, error) {
-	qp := &QP{pd: pd, psn: rand.Uint32N(max24Bits + 1)} //nolint:gosec // tells one connection from the last, and is no secret
+	qp := &QP{pd: pd, psn: rand.Uint32N(max24Bits + 1)} // tells one connection from the last, and is no secret
 	err := qp.configure(config)
 	if err == nil {
 		parents := []*lifetime{&pd.life, &qp.send.cq.life, &qp.recv.cq.life}
@@ -149,7 +149,7 @@ func (qp *QP) create(parents []*lifetime) (err error) {
 		if config.SRQ != nil {
 			config.SRQ.detach(config.RecvCQ)
 		}
-		return c.explainCreateQP(err, config)
+		return explainCreateQP(err, config)
 	}
 	granted := qp.driver.Cap()
 	config.SendDepth, config.SendSGE, config.InlineSize = int(granted.MaxSendWR), int(granted.MaxSendSGE), int(granted.MaxInlineData)
@@ -164,16 +164,11 @@ func (qp *QP) create(parents []*lifetime) (err error) {
 	return nil
 }
 
-func (c *Context) explainCreateQP(err error, config *QPConfig) error {
-	switch {
-	case errors.Is(err, unix.EPERM) && config.Type == RawPacket:
+func explainCreateQP(err error, config *QPConfig) error {
+	if errors.Is(err, unix.EPERM) && config.Type == RawPacket {
 		return fmt.Errorf("%w: raw packets need CAP_NET_RAW", err)
-	case errors.Is(err, unix.EINVAL) && config.InlineSize > 0 && c.device.driverID == abi.DriverRXE:
-		return fmt.Errorf("%w: InlineSize %d may be more than the device allows (Soft-RoCE: 512)", err, config.InlineSize)
-	case errors.Is(err, unix.ENOMEM):
-		return fmt.Errorf("%w: use shallower queues or, since a card's rings are locked memory, raise `ulimit -l`", err)
 	}
-	return err
+	return explainRings(err)
 }
 
 // lockQueues stops all posting and, with polling set, all polling too.

@@ -55,7 +55,7 @@ func (pd *PD) CreateSRQ(config SRQConfig) (*SRQ, error) {
 		srq.id = c.events.newID()
 		request := ioctl.SRQRequest{UserHandle: srq.id, PD: pd.handle, MaxWR: uint32(config.Depth), MaxSGE: uint32(config.SGE)}
 		if srq.driver, err = c.driver.CreateSRQ(request); err != nil {
-			return err
+			return explainRings(err)
 		}
 		srq.life.rank, srq.life.release = rankQP, srq.release
 		c.events.register(srq.id, Event{SRQ: srq})

@@ -47,6 +47,16 @@ type Tuning struct {
 	ChecksumReads bool
 }
 
+// RingError is the kernel's refusal of a queue whose rings it had to pin. They
+// count against the limit on locked memory, which uverbs explains.
+type RingError struct {
+	Size int // in bytes, as whole pages
+	Err  error
+}
+
+func (e *RingError) Error() string { return e.Err.Error() }
+func (e *RingError) Unwrap() error { return e.Err }
+
 // NoHandle is the handle of an address handle that the kernel has no part in.
 const NoHandle = 1<<32 - 1
 

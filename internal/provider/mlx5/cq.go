@@ -111,7 +111,7 @@ func (c *cq) create(request ioctl.CQRequest) error {
 	if private.Attrs != nil && errors.Is(err, unix.EPROTONOSUPPORT) {
 		return fmt.Errorf("%w: the card has so many doorbell pages in use that ours has an id of more than 16 bits, which needs Linux 6.12", err)
 	}
-	return explainPin(err, len(c.ring.bytes()))
+	return ringError(err, c.ring.bytes())
 }
 
 func (c *cq) Handle() uint32 { return c.handle }
@@ -144,7 +144,7 @@ func (c *cq) Resize(entries int) error {
 	}
 	command := abi.MLX5ResizeCQ{BufAddr: abi.Address(ring.bytes()), CQESize: abi.MLX5CQESize}
 	if err := c.driver.device.ResizeCQ(c.handle, uint32(len(ring)-1), ioctl.Private{In: abi.Bytes(&command)}); err != nil {
-		return errors.Join(explainPin(err, len(ring.bytes())), unmapRing(ring.bytes()))
+		return errors.Join(ringError(err, ring.bytes()), unmapRing(ring.bytes()))
 	}
 	old := c.ring
 	count := old.ready(c.consumer, len(old))

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/goverbs/goverbs/internal/kernel/abi"
+	"github.com/goverbs/goverbs/internal/provider"
 )
 
 // mapRing returns zeroed, page-aligned memory outside the Go heap, or nil for
@@ -34,12 +35,17 @@ func unmapRing(mem []byte) error {
 	return unix.Munmap(mem)
 }
 
-// explainPin adds the likely cause to the kernel's refusal to pin a ring.
-func explainPin(err error, size int) error {
-	if errors.Is(err, unix.ENOMEM) {
-		return fmt.Errorf("%w (on mlx5 the queue's %d bytes count as locked memory: check `ulimit -l`)", err, size)
+// ringError tells uverbs the size of the rings that the kernel refused to pin.
+func ringError(err error, rings ...[]byte) error {
+	if err == nil {
+		return nil
 	}
-	return err
+	size := 0
+	for _, ring := range rings {
+		size += roundUp(len(ring), os.Getpagesize())
+	}
+	// A queue without rings still has a doorbell record.
+	return &provider.RingError{Size: max(size, os.Getpagesize()), Err: err}
 }
 
 // view returns mapped memory as a slice of T, which must hold no pointers.

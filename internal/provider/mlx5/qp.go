@@ -107,7 +107,7 @@ func (q *qp) create(request ioctl.QPRequest, shape qpShape) error {
 	request.Cap.MaxInlineData = shape.granted.MaxInlineData
 	reply, err := d.device.CreateQP(request, ioctl.Private{In: abi.Bytes(&command), Out: abi.Bytes(&private)})
 	if err != nil {
-		return err
+		return ringError(err, q.rings, q.rawSend)
 	}
 	q.handle, q.number = reply.Handle, reply.QPN
 	if !d.hasUserIndexes() {

@@ -69,7 +69,7 @@ func (d *driver) shapeSend(shape *qpShape, kind uint8, asked abi.QPCap) error {
 		return tooLarge("slices in a send", asked.MaxSendSGE, most)
 	}
 	if most := room - inlinePrefix; int(asked.MaxInlineData) > most {
-		return tooLarge("inline bytes", asked.MaxInlineData, most)
+		return tooLarge("inline bytes (InlineSize)", asked.MaxInlineData, most)
 	}
 	data := max(int(max(asked.MaxSendSGE, 1))*abi.MLX5SegmentSize, inlinePrefix+int(asked.MaxInlineData))
 	size := roundUp(header+data, abi.MLX5BlockSize)

@@ -72,7 +72,7 @@ func (s *srq) create(request ioctl.SRQRequest) error {
 	command := abi.MLX5CreateSRQ{BufAddr: abi.Address(mem), DBAddr: s.record.address()}
 	var reply abi.MLX5CreateSRQResp
 	s.handle, err = s.driver.device.CreateSRQ(request, ioctl.Private{In: abi.Bytes(&command), Out: abi.Bytes(&reply)})
-	return explainPin(err, len(mem))
+	return ringError(err, mem)
 }
 
 // link makes slot the tail. The first word of an abi.MLX5SRQNextSeg ends with

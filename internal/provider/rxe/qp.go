@@ -2,7 +2,10 @@ package rxe
 
 import (
 	"errors"
+	"fmt"
 	"sync/atomic"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/goverbs/goverbs/internal/kernel/abi"
 	"github.com/goverbs/goverbs/internal/kernel/ioctl"
@@ -29,6 +32,9 @@ func (d *driver) CreateQP(request ioctl.QPRequest, sendCQ, recvCQ provider.CQ, _
 	}
 	var rings abi.RXECreateQPResp
 	reply, err := d.device.CreateQP(request, ioctl.Private{Out: abi.Bytes(&rings)})
+	if errors.Is(err, unix.EINVAL) && request.Cap.MaxInlineData > 0 {
+		return nil, fmt.Errorf("%w: InlineSize %d may be more than the device allows (Soft-RoCE: 512)", err, request.Cap.MaxInlineData)
+	}
 	if err != nil {
 		return nil, err
 	}

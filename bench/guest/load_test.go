@@ -20,6 +20,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/tool/cli"
 	"github.com/goverbs/goverbs/internal/tool/rpcload"
+	"github.com/goverbs/goverbs/internal/tool/timing"
 	"github.com/goverbs/goverbs/rpc"
 	"github.com/goverbs/goverbs/testenv"
 )
@@ -41,11 +42,11 @@ type result struct {
 	ServerMiB            float64 // its peak resident memory, above that before any client
 }
 
-func newResult(latency *cli.Histogram, elapsed time.Duration) result {
-	at := func(q float64) float64 { return cli.Micros(latency.Quantile(q)) }
+func newResult(latency *timing.Histogram, elapsed time.Duration) result {
+	at := func(q float64) float64 { return timing.Micros(latency.Quantile(q)) }
 	return result{
 		CallsPerS: float64(latency.Count()) / elapsed.Seconds(),
-		Mean:      cli.Micros(latency.Mean()), P50: at(0.5), P99: at(0.99), P999: at(0.999),
+		Mean:      timing.Micros(latency.Mean()), P50: at(0.5), P99: at(0.99), P999: at(0.999),
 	}
 }
 
@@ -104,7 +105,7 @@ func callFromGoroutines(load rpcload.Load, echo func(request, reply *[]byte) err
 	if err := echo(&request, new([]byte)); err != nil { // connects
 		return result{}, err
 	}
-	latencies, errs := make([]cli.Histogram, load.Depth), make([]error, load.Depth)
+	latencies, errs := make([]timing.Histogram, load.Depth), make([]error, load.Depth)
 	var callers sync.WaitGroup
 	start := time.Now().Add(load.WarmUp)
 	for i := range load.Depth {
@@ -124,7 +125,7 @@ func callFromGoroutines(load rpcload.Load, echo func(request, reply *[]byte) err
 	}
 	callers.Wait()
 	elapsed := time.Since(start)
-	var all cli.Histogram
+	var all timing.Histogram
 	for i := range latencies {
 		all.Merge(&latencies[i])
 	}

@@ -9,6 +9,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/tool/cli"
 	"github.com/goverbs/goverbs/internal/tool/rpcload"
+	"github.com/goverbs/goverbs/internal/tool/timing"
 )
 
 type benchReport struct {
@@ -97,7 +98,7 @@ func printBench(r *rpcload.Result, load rpcload.Load, asJSON bool) error {
 	if asJSON {
 		return cli.JSON(os.Stdout, benchReport{
 			Calls: r.Calls, Errors: r.Errors, Corrupt: r.Corrupt, CallsPerS: rate, MBPerS: rate * float64(load.Size) / 1e6,
-			MeanUs: cli.Micros(mean), P50Us: cli.Micros(p50), P99Us: cli.Micros(p99), P999Us: cli.Micros(p999),
+			MeanUs: timing.Micros(mean), P50Us: timing.Micros(p50), P99Us: timing.Micros(p99), P999Us: timing.Micros(p999),
 		})
 	}
 	calls := fmt.Sprintf("%d in %v, %d errors", r.Calls, r.Elapsed.Round(time.Millisecond), r.Errors)

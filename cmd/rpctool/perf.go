@@ -11,6 +11,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/tool/cli"
 	"github.com/goverbs/goverbs/internal/tool/perf"
+	"github.com/goverbs/goverbs/internal/tool/timing"
 )
 
 func newPerfCommand() *cobra.Command {
@@ -51,7 +52,7 @@ The data of the last operation is checked.`,
 		}
 		return meetPeer(cmd.Context(), args[1:], *port, *selector, func(conn *net.TCPConn) (err error) {
 			var summary perf.Summary
-			var latencies cli.Histogram
+			var latencies timing.Histogram
 			var lasts time.Duration
 			if len(args) > 1 && plan.Iters == 0 {
 				lasts = plan.Duration
@@ -75,7 +76,7 @@ The data of the last operation is checked.`,
 	return cmd
 }
 
-func printPerf(s perf.Summary, latencies *cli.Histogram) error {
+func printPerf(s perf.Summary, latencies *timing.Histogram) error {
 	micros := func(us float64) string { return cli.Latency(time.Duration(us * 1e3)) }
 	table := cli.NewTable()
 	table.Row("load", fmt.Sprintf("%s of %s, depth %d, QPs %d", s.Verb, cli.Bytes(s.Size), s.Depth, s.QPs))
@@ -88,10 +89,10 @@ func printPerf(s perf.Summary, latencies *cli.Histogram) error {
 	return printWithHistogram(table, latencies)
 }
 
-func printWithHistogram(table *cli.Table, latencies *cli.Histogram) error {
+func printWithHistogram(table *cli.Table, latencies *timing.Histogram) error {
 	if err := table.Print(os.Stdout); err != nil || latencies.Count() == 0 {
 		return err
 	}
 	fmt.Println()
-	return latencies.Print(os.Stdout)
+	return cli.PrintHistogram(os.Stdout, latencies)
 }

@@ -11,6 +11,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/tool/cli"
 	"github.com/goverbs/goverbs/internal/tool/pingpong"
+	"github.com/goverbs/goverbs/internal/tool/timing"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
@@ -82,8 +83,8 @@ func printPingpong(r *pingpong.Result, config pingpong.Config, asJSON bool) erro
 	p50, p99, p999, most := h.Quantile(0.5), h.Quantile(0.99), h.Quantile(0.999), h.Quantile(1)
 	if asJSON {
 		return cli.JSON(os.Stdout, pingpongReport{
-			Iters: config.Iters, Size: config.Size, MeanUs: cli.Micros(mean),
-			P50Us: cli.Micros(p50), P99Us: cli.Micros(p99), P999Us: cli.Micros(p999), MaxUs: cli.Micros(most),
+			Iters: config.Iters, Size: config.Size, MeanUs: timing.Micros(mean),
+			P50Us: timing.Micros(p50), P99Us: timing.Micros(p99), P999Us: timing.Micros(p999), MaxUs: timing.Micros(most),
 		})
 	}
 	table := cli.NewTable()

@@ -16,6 +16,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/tool/cli"
 	"github.com/goverbs/goverbs/internal/tool/rping"
+	"github.com/goverbs/goverbs/internal/tool/timing"
 	"github.com/goverbs/goverbs/rdmacm"
 )
 
@@ -101,7 +102,7 @@ func (f *rpingFlags) ping(ctx context.Context, address string) (err error) {
 	})
 	mean := last.Sub(first) / time.Duration(max(rounds-1, 1))
 	if *f.asJSON {
-		err = cmp.Or(cli.JSON(os.Stdout, map[string]float64{"rounds": float64(rounds), "mean_us": cli.Micros(mean)}), err)
+		err = cmp.Or(cli.JSON(os.Stdout, map[string]float64{"rounds": float64(rounds), "mean_us": timing.Micros(mean)}), err)
 	} else if rounds > 1 {
 		fmt.Fprintf(os.Stderr, "%d rounds with %s, %s each\n", rounds, conn.RemoteAddr(), cli.Latency(mean))
 	}

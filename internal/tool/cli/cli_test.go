@@ -5,13 +5,14 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"math/rand/v2"
 	"slices"
 	"strings"
 	"testing"
 	"time"
 	"unicode"
 	"unicode/utf8"
+
+	"github.com/goverbs/goverbs/internal/tool/timing"
 )
 
 func TestParseSize(t *testing.T) {
@@ -83,36 +84,8 @@ func TestExitStatus(t *testing.T) {
 	}
 }
 
-func TestHistogramAgainstSorting(t *testing.T) {
-	random := rand.New(rand.NewPCG(1, 2))
-	var halves [2]Histogram
-	all := []time.Duration{0, math.MaxInt64}
-	for range 9998 {
-		all = append(all, time.Duration(math.Exp(random.Float64()*25)))
-	}
-	for i, d := range all {
-		halves[i%2].Record(d)
-	}
-	var h Histogram
-	h.Merge(&halves[1])
-	h.Merge(&halves[0])
-	slices.Sort(all)
-	for _, q := range []float64{0, 0.125, 0.5, 0.75, 0.99, 1} {
-		want := all[max(int(math.Ceil(q*1e4))-1, 0)]
-		if got := h.Quantile(q); (got - want).Abs() > want/250 {
-			t.Errorf("quantile %v is %v, want %v", q, got, want)
-		}
-	}
-	if allocs := testing.AllocsPerRun(10, func() { h.Record(5) }); allocs != 0 {
-		t.Errorf("Record allocates %v times", allocs)
-	}
-	if err := h.Print(new(strings.Builder)); err != nil {
-		t.Error(err)
-	}
-}
-
 func TestHistogramPrint(t *testing.T) {
-	var h Histogram
+	var h timing.Histogram
 	for _, d := range []time.Duration{1000, 1010, 1020, 1023, 4000} {
 		h.Record(d)
 	}
@@ -122,7 +95,7 @@ func TestHistogramPrint(t *testing.T) {
        2.05µs      0   80.00%
         4.1µs      1  100.00%  ##########
 `
-	if err := h.Print(&out); err != nil || out.String() != want || h.Mean() != 1610 {
+	if err := PrintHistogram(&out, &h); err != nil || out.String() != want || h.Mean() != 1610 {
 		t.Errorf("mean %v, error %v, and\n%s", h.Mean(), err, &out)
 	}
 }
@@ -135,7 +108,8 @@ func TestNothingLiveOffATerminal(t *testing.T) {
 	ctx, cancel := context.WithCancel(t.Context())
 	frames := 0
 	err := Watch(ctx, &out, time.Millisecond, func() (string, error) {
-		if frames++; frames == 2 {
+		frames++
+		if frames == 2 {
 			cancel()
 		}
 		return Bad.Paint(&out, "x") + "\n", nil

@@ -18,6 +18,7 @@ import (
 	"github.com/goverbs/goverbs/internal/tool/cli"
 	"github.com/goverbs/goverbs/internal/tool/inventory"
 	"github.com/goverbs/goverbs/internal/tool/monitor"
+	"github.com/goverbs/goverbs/internal/tool/timing"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/rpc"
 	"github.com/goverbs/goverbs/uverbs"
@@ -210,7 +211,7 @@ func (e *exam) checkPath(ctx context.Context, client *rpc.Client, host string) {
 		conn = conns[0]
 	}
 	before, _ := monitor.Take(nil) // Without counters, no loss is seen.
-	var latency cli.Histogram
+	var latency timing.Histogram
 	err := e.probe(ctx, client, smallProbe)
 	for begin := time.Now(); err == nil && latency.Count() < lossProbes && time.Since(begin) < e.Timeout/2; {
 		start := time.Now()

@@ -7,7 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/goverbs/goverbs/internal/tool/cli"
+	"github.com/goverbs/goverbs/internal/tool/timing"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
@@ -35,12 +35,12 @@ type client struct {
 	requests  [][]work.Send // for each queue pair, a batch that ends in a signalled one
 	left      int           // operations still to post
 	timeUp    atomic.Bool
-	latencies *cli.Histogram
+	latencies *timing.Histogram
 }
 
 // Measure carries out a plan with the server at the other end of conn. For
 // latency it fills in the histogram.
-func Measure(ctx context.Context, conn *net.TCPConn, selector uverbs.Selector, plan Plan, latencies *cli.Histogram) (summary Summary, err error) {
+func Measure(ctx context.Context, conn *net.TCPConn, selector uverbs.Selector, plan Plan, latencies *timing.Histogram) (summary Summary, err error) {
 	if plan.Latency {
 		plan.Depth = 1
 	}
@@ -120,8 +120,8 @@ func (c *client) measure(ctx context.Context) (Summary, error) {
 	return Summary{
 		Verb: c.plan.Verb, Size: c.plan.Size, QPs: c.plan.QPs, Depth: c.plan.Depth,
 		Iters: iters, Seconds: seconds, OpsPerS: rate, MBPerS: rate * float64(c.plan.Size) / 1e6,
-		MeanUs: cli.Micros(h.Mean()), P50Us: cli.Micros(h.Quantile(0.5)), P99Us: cli.Micros(h.Quantile(0.99)),
-		P999Us: cli.Micros(h.Quantile(0.999)), MaxUs: cli.Micros(h.Quantile(1)),
+		MeanUs: timing.Micros(h.Mean()), P50Us: timing.Micros(h.Quantile(0.5)), P99Us: timing.Micros(h.Quantile(0.99)),
+		P999Us: timing.Micros(h.Quantile(0.999)), MaxUs: timing.Micros(h.Quantile(1)),
 	}, err
 }
 

@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/internal/fabric/sideband"
-	"github.com/goverbs/goverbs/internal/tool/cli"
+	"github.com/goverbs/goverbs/internal/tool/timing"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
@@ -39,7 +39,7 @@ type Result struct {
 	Peer    uverbs.Endpoint
 	Elapsed time.Duration
 	// RoundTrips has the times from one received message to the next.
-	RoundTrips cli.Histogram
+	RoundTrips timing.Histogram
 }
 
 // end is one of the two players.

@@ -11,7 +11,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/goverbs/goverbs/internal/tool/cli"
+	"github.com/goverbs/goverbs/internal/tool/timing"
 	"github.com/goverbs/goverbs/rpc"
 )
 
@@ -39,7 +39,7 @@ type Result struct {
 	Corrupt    uint64 // of Calls
 	FirstError error
 	Elapsed    time.Duration
-	Latency    cli.Histogram
+	Latency    timing.Histogram
 }
 
 func (r *Result) fail(err error) {
@@ -67,7 +67,7 @@ func Run(ctx context.Context, url string, cfg rpc.Config, load Load) (_ *Result,
 	if load.WarmUp > 0 {
 		runFor(ctx, load.WarmUp, workers)
 		for _, w := range workers {
-			w.Calls, w.Latency = 0, cli.Histogram{}
+			w.Calls, w.Latency = 0, timing.Histogram{}
 		}
 	}
 	total := &Result{Elapsed: runFor(ctx, load.Duration, workers)}

@@ -1,11 +1,9 @@
-package cli
+// Package timing gathers the latencies that rpctool and the benchmarks measure.
+package timing
 
 import (
-	"fmt"
-	"io"
 	"math"
 	"math/bits"
-	"strings"
 	"time"
 )
 
@@ -83,38 +81,26 @@ func (h *Histogram) Quantile(q float64) time.Duration {
 	return min(max(middleOf(bucket), h.least), h.greatest)
 }
 
-// Print draws a bar for each doubling of latency, from the least to the greatest.
-func (h *Histogram) Print(w io.Writer) error {
-	if h.count == 0 {
-		return nil
-	}
-	// Rows end at powers of two nanoseconds, where buckets do.
-	var rows [64]uint64
-	var tallest uint64
-	for bucket, n := range &h.buckets {
-		row := bits.Len64(uint64(middleOf(bucket)))
-		rows[row] += n
-		tallest = max(tallest, rows[row])
-	}
-	const barWidth = 40
-	table := NewTable(">LATENCY BELOW", ">COUNT", ">TOTAL", "")
-	var seen uint64
-	for row := bits.Len64(uint64(h.least)); seen < h.count; row++ {
-		seen += rows[row]
-		bar := strings.Repeat("#", int(math.Ceil(barWidth*float64(rows[row])/float64(tallest))))
-		share := math.Floor(1e4*float64(seen)/float64(h.count)) / 100
-		table.Row(Latency(1<<min(row, 62)), rows[row], fmt.Sprintf("%.2f%%", share), bar)
-	}
-	return table.Print(w)
+// A Range counts the latencies that are below a power of two nanoseconds, and
+// at least half of it.
+type Range struct {
+	Below time.Duration
+	Count uint64
 }
 
-// Latency rounds a duration to three digits for people: "47.1µs".
-func Latency(d time.Duration) string {
-	unit := time.Duration(1)
-	for d/unit >= 1000 {
-		unit *= 10
+// Ranges returns one Range for each doubling of latency, from the least to the greatest.
+func (h *Histogram) Ranges() []Range {
+	var counts [64]uint64
+	for bucket, n := range &h.buckets {
+		counts[bits.Len64(uint64(middleOf(bucket)))] += n
 	}
-	return d.Round(unit).String()
+	var ranges []Range
+	var seen uint64
+	for power := bits.Len64(uint64(h.least)); seen < h.count; power++ {
+		seen += counts[power]
+		ranges = append(ranges, Range{Below: 1 << min(power, 62), Count: counts[power]})
+	}
+	return ranges
 }
 
 // Micros returns a duration in microseconds, as JSON results give them.

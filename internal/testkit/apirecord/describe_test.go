@@ -3,6 +3,7 @@ package apirecord
 import (
 	"fmt"
 	"go/types"
+	"regexp"
 	"slices"
 	"strings"
 )
@@ -113,9 +114,13 @@ func (d *describer) typeName(object *types.TypeName) {
 	}
 }
 
+// mayGrow matches the structs of settings and reports. A later release may give
+// one a slice or a function, so programs can't rely on comparing them.
+var mayGrow = regexp.MustCompile(`(Config|Options|Attr|Selector|Geometry|Faults|Stats|Status|Info)$`)
+
 func (d *describer) structure(name string, shape *types.Struct) {
 	d.add("type %s struct", name)
-	if d.fields(name, shape) && types.Comparable(shape) {
+	if d.fields(name, shape) && types.Comparable(shape) && !mayGrow.MatchString(name) {
 		d.add("type %s is comparable", name)
 	}
 }

@@ -37,7 +37,8 @@ func publicPackages(t *testing.T) []*types.Package {
 	var packages []*types.Package
 	for line := range strings.Lines(string(out)) {
 		fields := strings.SplitN(strings.TrimSuffix(line, "\n"), " ", 4)
-		name, path, files, export := fields[0], fields[1], fields[2], fields[3]
+		name, path := fields[0], fields[1]
+		files, export := fields[2], fields[3]
 		if name == "main" || files == "0" || strings.Contains(path+"/", "/internal/") || strings.HasPrefix(path, module+"examples/") {
 			continue
 		}
@@ -115,6 +116,7 @@ func TestDescriptionSeesOnlyBreakingChanges(t *testing.T) {
 		{"const C = 1", "const C = 2", true},
 		{"type T struct{ A int `json:\"a\"` }", "type T struct{ A int `json:\"b\"` }", true},
 		{"type T struct{ A int }", "type T struct{ A int; B []int }", true},
+		{"type Config struct{ A int }", "type Config struct{ A int; B []int }", false},
 		{"type T int; func (T) M() {}", "type T int; func (*T) M() {}", true},
 		{"type I interface{ M() }", "type I interface{ M(); N() }", true},
 	} {

@@ -14,7 +14,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/goverbs/goverbs/internal/kernel/ioctl"
+	kerneltrace "github.com/goverbs/goverbs/internal/kernel/trace"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/testenv"
 	"github.com/goverbs/goverbs/uverbs"
@@ -24,12 +24,12 @@ const nobody = "192.0.2.200:1" // on the wire, but no host has it
 
 // trace calls see for each kernel command that starts with prefix.
 func trace(t *testing.T, prefix string, see func()) {
-	ioctl.SetTrace(func(line string) {
+	kerneltrace.Set(func(line string) {
 		if strings.HasPrefix(line, prefix) {
 			see()
 		}
 	})
-	t.Cleanup(func() { ioctl.SetTrace(nil) })
+	t.Cleanup(func() { kerneltrace.Set(nil) })
 }
 
 func wantRejection(t *testing.T, err error, reason rdmacm.RejectReason) []byte {
@@ -283,7 +283,7 @@ var dropper = testenv.NewRole("dropper", func([]string) error {
 	a, b := testenv.Devices()
 	l := must(rdmacm.Listen(ctx, at(b.IPv4, 80), rdmacm.Config{}))
 	var moved atomic.Int32
-	ioctl.SetTrace(func(line string) {
+	kerneltrace.Set(func(line string) {
 		if strings.HasPrefix(line, "rdma_cm MIGRATE_ID") {
 			moved.Add(1)
 		}

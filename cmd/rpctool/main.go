@@ -10,7 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/goverbs/goverbs/internal/kernel/ioctl"
+	"github.com/goverbs/goverbs/internal/kernel/trace"
 	"github.com/goverbs/goverbs/internal/tool/cli"
 )
 
@@ -59,10 +59,10 @@ func newRootCommand() *cobra.Command {
 		newTopCommand(),
 		newVersionCommand(),
 	)
-	trace := root.PersistentFlags().Bool("trace", false, "print each kernel command, decoded, to standard error")
+	tracing := root.PersistentFlags().Bool("trace", false, "print each kernel command, decoded, to standard error")
 	root.PersistentPreRun = func(*cobra.Command, []string) {
-		if *trace {
-			ioctl.SetTrace(func(line string) { fmt.Fprintln(os.Stderr, "trace:", cli.Safe(line)) })
+		if *tracing {
+			trace.Set(func(line string) { fmt.Fprintln(os.Stderr, "trace:", cli.Safe(line)) })
 		}
 	}
 	return root

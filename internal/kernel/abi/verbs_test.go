@@ -14,12 +14,10 @@ var verbsHeaders = []string{
 	"rdma/ib_user_verbs.h",
 	"rdma/ib_user_ioctl_cmds.h",
 	"rdma/rdma_user_ioctl_cmds.h",
-	"rdma/rdma_user_rxe.h",
 	"rdma/rdma_netlink.h",
 }
 
 func TestVerbsLayoutsMatchHeaders(t *testing.T) {
-	const rxeArguments = "__typeof__(((struct rxe_send_wr *)0)->wr."
 	abitest.Structs(t, verbsHeaders, map[string]reflect.Type{
 		"struct ib_uverbs_ioctl_hdr":           reflect.TypeFor[IoctlHdr](),
 		"struct ib_uverbs_attr":                reflect.TypeFor[IoctlAttr](),
@@ -67,21 +65,6 @@ func TestVerbsLayoutsMatchHeaders(t *testing.T) {
 		"struct ib_uverbs_flow_spec_eth":       reflect.TypeFor[FlowSpec[EthFilter]](),
 		"struct ibv_flow_spec_ipv4":            reflect.TypeFor[FlowSpec[IPv4Filter]](),
 		"struct ib_uverbs_flow_spec_tcp_udp":   reflect.TypeFor[FlowSpec[PortFilter]](),
-		"struct mminfo":                        reflect.TypeFor[RXEMapInfo](),
-		"struct rxe_create_qp_resp":            reflect.TypeFor[RXECreateQPResp](),
-		"struct rxe_create_srq_resp":           reflect.TypeFor[RXECreateSRQResp](),
-		"struct rxe_modify_srq_cmd":            reflect.TypeFor[RXEModifySRQ](),
-		"struct rxe_create_ah_resp":            reflect.TypeFor[RXECreateAHResp](),
-		"struct rxe_queue_buf":                 reflect.TypeFor[RXEQueue](),
-		"struct rxe_dma_info":                  reflect.TypeFor[RXEDMA](),
-		"struct rxe_sge":                       reflect.TypeFor[RXESGE](),
-		"struct rxe_send_wr":                   reflect.TypeFor[RXESendWR](),
-		"struct rxe_send_wqe":                  reflect.TypeFor[RXESendWQE](),
-		"struct rxe_recv_wqe":                  reflect.TypeFor[RXERecvWQE](),
-		rxeArguments + "rdma)":                 reflect.TypeFor[RXERDMA](),
-		rxeArguments + "atomic)":               reflect.TypeFor[RXEAtomic](),
-		rxeArguments + "ud)":                   reflect.TypeFor[RXEUD](),
-		rxeArguments + "mw)":                   reflect.TypeFor[RXEBind](),
 	})
 }
 

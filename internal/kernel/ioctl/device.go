@@ -7,6 +7,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/goverbs/goverbs/internal/kernel/abi"
+	"github.com/goverbs/goverbs/internal/kernel/trace"
 )
 
 // Device encodes the commands that all drivers share. They fail with a bare
@@ -70,13 +71,13 @@ func (d *Device) writeCommand(number uint64, in, out []byte, private Private) *C
 func write[Reply, Request any](d *Device, name string, number uint64, request Request, private Private) (Reply, error) {
 	var reply Reply
 	err := d.Ioctl(d.writeCommand(number, abi.Bytes(&request), abi.Bytes(&reply), private))
-	Trace(name, err, request, "->", reply)
+	trace.Command(name, err, request, "->", reply)
 	return reply, err
 }
 
 func tell[Request any](d *Device, name string, number uint64, request Request, private Private) error {
 	err := d.Ioctl(d.writeCommand(number, abi.Bytes(&request), nil, private))
-	Trace(name, err, request)
+	trace.Command(name, err, request)
 	return err
 }
 
@@ -86,7 +87,7 @@ func (d *Device) GetContext(private Private) error {
 	var support uint64
 	err := d.Call(abi.ObjectDevice, abi.MethodGetContext, private,
 		Out(abi.AttrGetContextNumCompVectors, &vectors), Out(abi.AttrGetContextCoreSupport, &support))
-	Trace("GET_CONTEXT", err, "driver", d.Driver, "-> vectors", vectors)
+	trace.Command("GET_CONTEXT", err, "driver", d.Driver, "-> vectors", vectors)
 	d.CompVectors = int(vectors)
 	return err
 }
@@ -95,7 +96,7 @@ func (d *Device) GetContext(private Private) error {
 // EventFD, after the last create command.
 func (d *Device) AllocEventFile() error {
 	fd, err := d.Create(abi.ObjectAsyncEvent, abi.MethodAsyncEventAlloc, abi.AttrAsyncEventAllocFDHandle, Private{})
-	Trace("ASYNC_EVENT_ALLOC", err, "-> fd", fd)
+	trace.Command("ASYNC_EVENT_ALLOC", err, "-> fd", fd)
 	d.EventFD = int(fd)
 	return err
 }
@@ -110,7 +111,7 @@ func (d *Device) QueryPort(port uint8) (abi.QueryPortResp, error) {
 	var reply abi.QueryPortRespEx
 	err := d.Call(abi.ObjectDevice, abi.MethodQueryPort, Private{},
 		In(abi.AttrQueryPortPortNum, uint64(port)), Out(abi.AttrQueryPortResp, &reply))
-	Trace("QUERY_PORT", err, port, "->", reply.LegacyResp)
+	trace.Command("QUERY_PORT", err, port, "->", reply.LegacyResp)
 	return reply.LegacyResp, err
 }
 
@@ -120,7 +121,7 @@ func (d *Device) QueryGID(port, index uint32) (abi.GIDEntry, error) {
 	err := d.Call(abi.ObjectDevice, abi.MethodQueryGIDEntry, Private{},
 		In(abi.AttrQueryGIDEntryPort, uint64(port)), In(abi.AttrQueryGIDEntryGIDIndex, uint64(index)),
 		In(abi.AttrQueryGIDEntryFlags, uint32(0)), Out(abi.AttrQueryGIDEntryRespEntry, &entry))
-	Trace("QUERY_GID_ENTRY", err, port, index, "->", entry)
+	trace.Command("QUERY_GID_ENTRY", err, port, index, "->", entry)
 	return entry, err
 }
 
@@ -143,7 +144,7 @@ func (d *Device) queryGIDs(room, entrySize int) ([]abi.GIDEntry, error) {
 		Attr{ID: abi.AttrQueryGIDTableRespEntries, Kind: KindOut, Data: abi.SliceBytes(entries)},
 		Out(abi.AttrQueryGIDTableRespNumEntries, &count))
 	entries = entries[:min(count, uint64(room))]
-	Trace("QUERY_GID_TABLE", err, "->", entries)
+	trace.Command("QUERY_GID_TABLE", err, "->", entries)
 	return entries, err
 }
 
@@ -170,6 +171,6 @@ func (d *Device) Destroy(object uint16, handle uint32) error {
 		attrs = append(attrs, Attr{ID: abi.AttrDestroyCQResp, Kind: KindOut, Data: make([]byte, how.replySize)})
 	}
 	err := d.Call(object, how.method, Private{}, attrs...)
-	Trace(how.name, err, handle)
+	trace.Command(how.name, err, handle)
 	return err
 }

@@ -1,6 +1,9 @@
 package ioctl
 
-import "github.com/goverbs/goverbs/internal/kernel/abi"
+import (
+	"github.com/goverbs/goverbs/internal/kernel/abi"
+	"github.com/goverbs/goverbs/internal/kernel/trace"
+)
 
 // AllocPD returns the handle of a new protection domain.
 func (d *Device) AllocPD(private Private) (uint32, error) {
@@ -30,7 +33,7 @@ func (d *Device) RegDMABuf(fd int, request abi.RegMR) (abi.RegMRResp, error) {
 		Out(abi.AttrRegDMABufMRRespLKey, &reply.LKey),
 		Out(abi.AttrRegDMABufMRRespRKey, &reply.RKey))
 	reply.MRHandle = handle
-	Trace("REG_DMABUF_MR", err, "fd", fd, request, "->", reply)
+	trace.Command("REG_DMABUF_MR", err, "fd", fd, request, "->", reply)
 	return reply, err
 }
 

@@ -1,6 +1,9 @@
 package ioctl
 
-import "github.com/goverbs/goverbs/internal/kernel/abi"
+import (
+	"github.com/goverbs/goverbs/internal/kernel/abi"
+	"github.com/goverbs/goverbs/internal/kernel/trace"
+)
 
 // CreateCompChannel returns the file descriptor of a new completion channel.
 func (d *Device) CreateCompChannel() (int, error) {
@@ -26,7 +29,7 @@ func (d *Device) CreateCQ(request CQRequest, private Private) (uint32, error) {
 		Ref(abi.AttrCreateCQCompChannel, uint32(request.ChannelFD)),
 		In(abi.AttrCreateCQCompVector, request.Vector),
 		Ref(abi.AttrCreateCQEventFD, uint32(d.EventFD)))
-	Trace("CQ_CREATE", err, request, "-> handle", handle, "entries", entries)
+	trace.Command("CQ_CREATE", err, request, "-> handle", handle, "entries", entries)
 	return handle, err
 }
 
@@ -92,7 +95,7 @@ func (d *Device) CreateQP(request QPRequest, private Private) (QPReply, error) {
 	}
 	handle, err := d.Create(abi.ObjectQP, abi.MethodQPCreate, abi.AttrCreateQPHandle, private, attrs...)
 	reply.Handle = handle
-	Trace("QP_CREATE", err, request, "->", reply)
+	trace.Command("QP_CREATE", err, request, "->", reply)
 	return reply, err
 }
 
@@ -126,7 +129,7 @@ func (d *Device) CreateSRQ(request SRQRequest, private Private) (uint32, error) 
 		Ref(abi.AttrCreateSRQEventFD, uint32(d.EventFD)),
 		Out(abi.AttrCreateSRQRespMaxWR, &maxWR),
 		Out(abi.AttrCreateSRQRespMaxSGE, &maxSGE))
-	Trace("SRQ_CREATE", err, request, "-> handle", handle)
+	trace.Command("SRQ_CREATE", err, request, "-> handle", handle)
 	return handle, err
 }
 

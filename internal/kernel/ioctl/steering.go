@@ -1,6 +1,9 @@
 package ioctl
 
-import "github.com/goverbs/goverbs/internal/kernel/abi"
+import (
+	"github.com/goverbs/goverbs/internal/kernel/abi"
+	"github.com/goverbs/goverbs/internal/kernel/trace"
+)
 
 // CreateAH returns the handle of a new address handle.
 func (d *Device) CreateAH(pd uint32, attr abi.AHAttr, private Private) (uint32, error) {
@@ -28,6 +31,6 @@ func (d *Device) CreateFlow(request abi.CreateFlow, specs [][]byte, private Priv
 	var reply abi.CreateFlowResp
 	err := d.Ioctl(d.writeCommand(abi.CmdFlagExtended|abi.ExCmdCreateFlow,
 		append(abi.Bytes(&request), body...), abi.Bytes(&reply), private))
-	Trace("CREATE_FLOW", err, request, specs, "->", reply)
+	trace.Command("CREATE_FLOW", err, request, specs, "->", reply)
 	return reply.FlowHandle, err
 }

@@ -18,8 +18,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/goverbs/goverbs/internal/kernel/abi"
-	"github.com/goverbs/goverbs/internal/kernel/ioctl"
 	"github.com/goverbs/goverbs/internal/kernel/nldev"
+	"github.com/goverbs/goverbs/internal/kernel/trace"
 	"github.com/goverbs/goverbs/internal/wait/park"
 )
 
@@ -241,7 +241,7 @@ func query[Request, Response any](t *thread, cmd uint32, request *Request, respo
 		copy(out, t.scratch[:])
 	}
 	if cmd != abi.CMCmdGetEvent || !errors.Is(err, unix.EAGAIN) {
-		ioctl.Trace("rdma_cm "+commandNames[cmd], err, request, response)
+		trace.Command("rdma_cm "+commandNames[cmd], err, request, response)
 	}
 	return err
 }

@@ -7,6 +7,7 @@ import (
 	"github.com/goverbs/goverbs/internal/kernel/abi"
 	"github.com/goverbs/goverbs/internal/kernel/ioctl"
 	"github.com/goverbs/goverbs/internal/provider"
+	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5abi"
 )
 
 const (
@@ -24,7 +25,7 @@ var cardRates = [...]uint8{
 // CreateAH builds the address vector that each UD send carries. Only RoCE needs
 // the kernel, to find the destination's MAC.
 func (d *driver) CreateAH(pd uint32, path abi.AHAttr, ethernet bool) (handle uint32, route [48]byte, err error) {
-	address := abi.At[abi.MLX5AV](route[:], 0)
+	address := abi.At[mlx5abi.AV](route[:], 0)
 	if int(path.StaticRate) < len(cardRates) {
 		address.StatRateSL = cardRates[path.StaticRate] << 4
 	}
@@ -33,7 +34,7 @@ func (d *driver) CreateAH(pd uint32, path abi.AHAttr, ethernet bool) (handle uin
 		address.TClass, address.HopLimit, address.RGID = path.GRH.TrafficClass, path.GRH.HopLimit, path.GRH.DGID
 		routing := uint32(path.GRH.SGIDIndex)<<20 | label
 		if !ethernet { // RoCE always has the header, and reserves the bit
-			routing |= abi.MLX5AVHasGRH
+			routing |= mlx5abi.AVHasGRH
 		}
 		address.GRHGIDFl.Set(routing)
 	}
@@ -52,7 +53,7 @@ func (d *driver) CreateAH(pd uint32, path abi.AHAttr, ethernet bool) (handle uin
 		address.RLID.Set(udpSourcePort(label))
 	}
 	address.StatRateSL |= path.SL & 7 << 1
-	var reply abi.MLX5CreateAHResp
+	var reply mlx5abi.CreateAHResp
 	handle, err = d.device.CreateAH(pd, path, ioctl.Private{Out: abi.Bytes(&reply)})
 	address.RMAC = reply.DMAC
 	return handle, route, err

@@ -17,18 +17,19 @@ import (
 	"github.com/goverbs/goverbs/internal/kernel/abi"
 	"github.com/goverbs/goverbs/internal/kernel/ioctl"
 	"github.com/goverbs/goverbs/internal/provider"
+	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5abi"
 )
 
 // cqRing is a power of two of CQEs. An index counts on past its end.
-type cqRing []abi.MLX5CQE
+type cqRing []mlx5abi.CQE
 
 // newCQRing makes a ring for that many completions. It has a slot to spare, for
 // the entry with which the card ends a ring that it resizes.
 func newCQRing(completions int) (cqRing, error) {
-	mem, err := mapRing(cqSlots(completions) * abi.MLX5CQESize)
-	ring := view[abi.MLX5CQE](mem)
+	mem, err := mapRing(cqSlots(completions) * mlx5abi.CQESize)
+	ring := view[mlx5abi.CQE](mem)
 	for i := range ring {
-		ring[i].OpOwn = abi.MLX5CQEInvalid << 4
+		ring[i].OpOwn = mlx5abi.CQEInvalid << 4
 	}
 	return ring, err
 }
@@ -37,12 +38,12 @@ func cqSlots(completions int) int { return powerOfTwo(max(completions, 1) + 1) }
 
 func (r cqRing) bytes() []byte { return abi.SliceBytes(r) }
 
-func (r cqRing) at(index uint32) *abi.MLX5CQE { return &r[index&uint32(len(r)-1)] }
+func (r cqRing) at(index uint32) *mlx5abi.CQE { return &r[index&uint32(len(r)-1)] }
 
 // owner returns the owner bit that makes an entry at index ours.
 func (r cqRing) owner(index uint32) uint8 {
 	if index&uint32(len(r)) != 0 {
-		return abi.MLX5CQEOwner
+		return mlx5abi.CQEOwner
 	}
 	return 0
 }
@@ -53,7 +54,7 @@ func (r cqRing) ready(index uint32, limit int) int {
 		at := index + uint32(n)
 		// The load is atomic so that it is really made. OpOwn is its last byte.
 		opOwn := uint8(atomic.LoadUint32((*uint32)(unsafe.Pointer(&r.at(at).WQECounter))) >> 24)
-		if opOwn>>4 == abi.MLX5CQEInvalid || opOwn&abi.MLX5CQEOwner != r.owner(at) {
+		if opOwn>>4 == mlx5abi.CQEInvalid || opOwn&mlx5abi.CQEOwner != r.owner(at) {
 			return n
 		}
 	}
@@ -61,8 +62,8 @@ func (r cqRing) ready(index uint32, limit int) int {
 }
 
 // put copies an entry to index, and makes it ours.
-func (r cqRing) put(index uint32, entry abi.MLX5CQE) {
-	entry.OpOwn = entry.OpOwn&^abi.MLX5CQEOwner | r.owner(index)
+func (r cqRing) put(index uint32, entry mlx5abi.CQE) {
+	entry.OpOwn = entry.OpOwn&^mlx5abi.CQEOwner | r.owner(index)
 	*r.at(index) = entry
 }
 
@@ -95,14 +96,14 @@ func (d *driver) CreateCQ(request ioctl.CQRequest) (provider.CQ, error) {
 }
 
 func (c *cq) create(request ioctl.CQRequest) error {
-	command := abi.MLX5CreateCQ{BufAddr: abi.Address(c.ring.bytes()), DBAddr: c.record.address(), CQESize: abi.MLX5CQESize}
-	var reply abi.MLX5CreateCQResp
+	command := mlx5abi.CreateCQ{BufAddr: abi.Address(c.ring.bytes()), DBAddr: c.record.address(), CQESize: mlx5abi.CQESize}
+	var reply mlx5abi.CreateCQResp
 	private := ioctl.Private{In: abi.Bytes(&command), Out: abi.Bytes(&reply)}
 	switch uars := &c.driver.uars; {
 	case uars.common.id > math.MaxUint16:
-		private.Attrs = []ioctl.Attr{ioctl.In(abi.MLX5AttrCreateCQUARIndex, uars.common.id)}
+		private.Attrs = []ioctl.Attr{ioctl.In(mlx5abi.AttrCreateCQUARIndex, uars.common.id)}
 	case uars.dynamic:
-		command.Flags, command.UARPageIndex = abi.MLX5CQFlagUARPageIndex, uint16(uars.common.id)
+		command.Flags, command.UARPageIndex = mlx5abi.CQFlagUARPageIndex, uint16(uars.common.id)
 	}
 	request.Entries = uint32(c.Capacity())
 	var err error
@@ -121,12 +122,12 @@ func (c *cq) Capacity() int { return len(c.ring) - 1 }
 // Arm tells the card how many events we have read, by which it tells a new
 // request from a repeat of the one that it has already answered.
 func (c *cq) Arm(solicitedOnly bool) error {
-	request := c.eventsRead%4<<abi.MLX5ArmSequenceShift | c.consumer&mask24
+	request := c.eventsRead%4<<mlx5abi.ArmSequenceShift | c.consumer&mask24
 	if solicitedOnly {
-		request |= abi.MLX5ArmSolicited
+		request |= mlx5abi.ArmSolicited
 	}
-	ringDoorbell(&c.record[abi.MLX5RecordArm], be32(request),
-		&c.driver.uars.common.mem[abi.MLX5CQDoorbell], be64(uint64(request)<<32|uint64(c.number)))
+	ringDoorbell(&c.record[mlx5abi.RecordArm], be32(request),
+		&c.driver.uars.common.mem[mlx5abi.CQDoorbell], be64(uint64(request)<<32|uint64(c.number)))
 	return nil
 }
 
@@ -142,7 +143,7 @@ func (c *cq) Resize(entries int) error {
 	if err != nil {
 		return err
 	}
-	command := abi.MLX5ResizeCQ{BufAddr: abi.Address(ring.bytes()), CQESize: abi.MLX5CQESize}
+	command := mlx5abi.ResizeCQ{BufAddr: abi.Address(ring.bytes()), CQESize: mlx5abi.CQESize}
 	if err := c.driver.device.ResizeCQ(c.handle, uint32(len(ring)-1), ioctl.Private{In: abi.Bytes(&command)}); err != nil {
 		return errors.Join(ringError(err, ring.bytes()), unmapRing(ring.bytes()))
 	}
@@ -152,7 +153,7 @@ func (c *cq) Resize(entries int) error {
 	err = errors.New("the card didn't mark the end of the old ring, so completions may be lost")
 	for i := range uint32(count) {
 		entry := old.at(c.consumer + i)
-		if entry.OpOwn>>4 == abi.MLX5CQEResizeCQ {
+		if entry.OpOwn>>4 == mlx5abi.CQEResizeCQ {
 			err = nil
 			break
 		}
@@ -193,7 +194,7 @@ func (c *cq) clean(q *qp) {
 func (c *cq) skip(slots uint32) {
 	c.consumer += slots
 	readBarrier()
-	storeAfterWrites(&c.record[abi.MLX5RecordConsumer], be32(c.consumer&mask24))
+	storeAfterWrites(&c.record[mlx5abi.RecordConsumer], be32(c.consumer&mask24))
 }
 
 func (c *cq) Close() error {

@@ -8,6 +8,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/kernel/abi"
 	"github.com/goverbs/goverbs/internal/kernel/ioctl"
+	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5abi"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
@@ -17,31 +18,31 @@ func (d *driver) CreateFlow(request abi.CreateFlow, specs [][]byte) (uint32, err
 	if priority := request.FlowAttr.Priority; priority > lastPriority {
 		return 0, fmt.Errorf("priority %d is past mlx5's last, which is %d: %w", priority, lastPriority, unix.EINVAL)
 	}
-	return d.device.CreateFlow(request, specs, ioctl.Private{In: abi.Bytes(&abi.MLX5CreateFlow{})})
+	return d.device.CreateFlow(request, specs, ioctl.Private{In: abi.Bytes(&mlx5abi.CreateFlow{})})
 }
 
 // inlinesHeaders reports whether the card must find the start of each frame in
 // the WQE itself, as ConnectX-4 must.
-func (d *driver) inlinesHeaders() bool { return d.limits.EthMinInline != abi.MLX5InlineModeNone }
+func (d *driver) inlinesHeaders() bool { return d.limits.EthMinInline != mlx5abi.InlineModeNone }
 
 var (
-	errShortFrame = fmt.Errorf("%w: this card needs at least %d bytes in a frame", work.ErrInvalid, abi.MLX5EthInlineHeader)
-	errHeader     = fmt.Errorf("%w: this card needs the first %d bytes of a frame in registered host memory", work.ErrInvalid, abi.MLX5EthInlineHeader)
+	errShortFrame = fmt.Errorf("%w: this card needs at least %d bytes in a frame", work.ErrInvalid, mlx5abi.EthInlineHeader)
+	errHeader     = fmt.Errorf("%w: this card needs the first %d bytes of a frame in registered host memory", work.ErrInvalid, mlx5abi.EthInlineHeader)
 )
 
 // encodeFrame writes all but the control segment of a raw packet's WQE, and
 // returns the WQE's size.
 func (q *qp) encodeFrame(first *block, request *work.Send) (uint32, error) {
 	first[1] = segment{}
-	ethernet := abi.At[abi.MLX5EthSeg](abi.SliceBytes(first[1:]), 0)
+	ethernet := abi.At[mlx5abi.EthSeg](abi.SliceBytes(first[1:]), 0)
 	if request.Flags&work.Checksum != 0 {
-		ethernet.CSFlags = abi.MLX5EthChecksums
+		ethernet.CSFlags = mlx5abi.EthChecksums
 	}
 	if !q.driver.inlinesHeaders() {
 		return q.send.appendData(2, request.Inline, request.Local), nil
 	}
 
-	var header [abi.MLX5EthInlineHeader]byte
+	var header [mlx5abi.EthInlineHeader]byte
 	got := copy(header[:], request.Inline)
 	inline, locals := request.Inline[got:], request.Local
 	var split [1]work.Local // what the header leaves of its last slice
@@ -56,7 +57,7 @@ func (q *qp) encodeFrame(first *block, request *work.Send) (uint32, error) {
 	if got < len(header) {
 		return 0, errShortFrame
 	}
-	ethernet.InlineHdrSz.Set(abi.MLX5EthInlineHeader)
+	ethernet.InlineHdrSz.Set(mlx5abi.EthInlineHeader)
 	copy(ethernet.InlineHdr[:], header[copy(ethernet.InlineHdrStart[:], header[:]):])
 	return q.send.appendData(q.send.appendData(3, nil, split[:]), inline, locals), nil
 }

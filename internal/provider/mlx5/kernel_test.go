@@ -16,6 +16,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/kernel/abi"
 	"github.com/goverbs/goverbs/internal/kernel/ioctl"
+	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5abi"
 	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5test"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -170,19 +171,19 @@ func inWrite[T any](number uint64, attr uint16, change func(*T)) spoiler {
 	}
 }
 
-func inContext(change func(*abi.MLX5AllocContext)) spoiler {
+func inContext(change func(*mlx5abi.AllocContext)) spoiler {
 	return inMethod(abi.ObjectDevice, abi.MethodGetContext, abi.AttrUHWIn, change)
 }
 
-func inCQ(change func(*abi.MLX5CreateCQ)) spoiler {
+func inCQ(change func(*mlx5abi.CreateCQ)) spoiler {
 	return inMethod(abi.ObjectCQ, abi.MethodCQCreate, abi.AttrUHWIn, change)
 }
 
-func inSRQ(change func(*abi.MLX5CreateSRQ)) spoiler {
+func inSRQ(change func(*mlx5abi.CreateSRQ)) spoiler {
 	return inMethod(abi.ObjectSRQ, abi.MethodSRQCreate, abi.AttrUHWIn, change)
 }
 
-func inQP(change func(*abi.MLX5CreateQP)) spoiler {
+func inQP(change func(*mlx5abi.CreateQP)) spoiler {
 	return inMethod(abi.ObjectQP, abi.MethodQPCreate, abi.AttrUHWIn, change)
 }
 
@@ -199,37 +200,37 @@ var kernelChecks = []struct {
 	spoil spoiler
 	want  unix.Errno
 }{
-	{"mlx5_ib_alloc_ucontext/flags", inContext(func(r *abi.MLX5AllocContext) { r.Flags = 2 }), unix.EOPNOTSUPP},
-	{"mlx5_ib_alloc_ucontext/comp_mask", inContext(func(r *abi.MLX5AllocContext) { r.CompMask = 1 }), unix.EOPNOTSUPP},
-	{"mlx5_ib_alloc_ucontext/reserved", inContext(func(r *abi.MLX5AllocContext) { abi.Bytes(r)[17] = 1 }), unix.EOPNOTSUPP},
-	{"mlx5_ib_alloc_ucontext/low latency", inContext(func(r *abi.MLX5AllocContext) { r.NumLowLatencyBFRegs = r.TotalNumBFRegs }), unix.EINVAL},
-	{"calc_total_bfregs/none", inContext(func(r *abi.MLX5AllocContext) { r.LibCaps, r.TotalNumBFRegs = abi.MLX5LibCap4KUAR, 0 }), unix.EINVAL},
-	{"calc_total_bfregs/too many", inContext(func(r *abi.MLX5AllocContext) { r.LibCaps, r.TotalNumBFRegs = abi.MLX5LibCap4KUAR, 514 }), unix.ENOMEM},
-	{"UAR_OBJ_ALLOC/type", inMethod(abi.MLX5ObjectUAR, abi.MLX5MethodUARAlloc, abi.MLX5AttrUARType, func(kind *uint64) { *kind = 2 }), unix.EOPNOTSUPP},
+	{"mlx5_ib_alloc_ucontext/flags", inContext(func(r *mlx5abi.AllocContext) { r.Flags = 2 }), unix.EOPNOTSUPP},
+	{"mlx5_ib_alloc_ucontext/comp_mask", inContext(func(r *mlx5abi.AllocContext) { r.CompMask = 1 }), unix.EOPNOTSUPP},
+	{"mlx5_ib_alloc_ucontext/reserved", inContext(func(r *mlx5abi.AllocContext) { abi.Bytes(r)[17] = 1 }), unix.EOPNOTSUPP},
+	{"mlx5_ib_alloc_ucontext/low latency", inContext(func(r *mlx5abi.AllocContext) { r.NumLowLatencyBFRegs = r.TotalNumBFRegs }), unix.EINVAL},
+	{"calc_total_bfregs/none", inContext(func(r *mlx5abi.AllocContext) { r.LibCaps, r.TotalNumBFRegs = mlx5abi.LibCap4KUAR, 0 }), unix.EINVAL},
+	{"calc_total_bfregs/too many", inContext(func(r *mlx5abi.AllocContext) { r.LibCaps, r.TotalNumBFRegs = mlx5abi.LibCap4KUAR, 514 }), unix.ENOMEM},
+	{"UAR_OBJ_ALLOC/type", inMethod(mlx5abi.ObjectUAR, mlx5abi.MethodUARAlloc, mlx5abi.AttrUARType, func(kind *uint64) { *kind = 2 }), unix.EOPNOTSUPP},
 	{"mlx5_ib_create_cq/entries", inMethod(abi.ObjectCQ, abi.MethodCQCreate, abi.AttrCreateCQCQE, func(n *uint32) { *n = 1 << 22 }), unix.EINVAL},
-	{"create_cq_user/flags", inCQ(func(r *abi.MLX5CreateCQ) { r.Flags |= 8 }), unix.EINVAL},
-	{"create_cq_user/entry size", inCQ(func(r *abi.MLX5CreateCQ) { r.CQESize = 32 }), unix.EINVAL},
+	{"create_cq_user/flags", inCQ(func(r *mlx5abi.CreateCQ) { r.Flags |= 8 }), unix.EINVAL},
+	{"create_cq_user/entry size", inCQ(func(r *mlx5abi.CreateCQ) { r.CQESize = 32 }), unix.EINVAL},
 	{"create_cq_user/reserved", inCQ(setLastByte), unix.EINVAL},
-	{"create_cq_user/no UAR", inCQ(func(r *abi.MLX5CreateCQ) { r.Flags = 0 }), unix.EINVAL},
-	{"create_cq_user/ring offset", inCQ(func(r *abi.MLX5CreateCQ) { r.BufAddr += 8 }), unix.EINVAL},
-	{"create_cq_user/ring", inCQ(func(r *abi.MLX5CreateCQ) { r.BufAddr = unmapped }), unix.EFAULT},
-	{"mlx5_ib_db_map_user/record", inCQ(func(r *abi.MLX5CreateCQ) { r.DBAddr = unmapped }), unix.EFAULT},
+	{"create_cq_user/no UAR", inCQ(func(r *mlx5abi.CreateCQ) { r.Flags = 0 }), unix.EINVAL},
+	{"create_cq_user/ring offset", inCQ(func(r *mlx5abi.CreateCQ) { r.BufAddr += 8 }), unix.EINVAL},
+	{"create_cq_user/ring", inCQ(func(r *mlx5abi.CreateCQ) { r.BufAddr = unmapped }), unix.EFAULT},
+	{"mlx5_ib_db_map_user/record", inCQ(func(r *mlx5abi.CreateCQ) { r.DBAddr = unmapped }), unix.EFAULT},
 	{"mlx5_ib_resize_cq/entries", inWrite(abi.CmdResizeCQ, abi.AttrCoreIn, func(r *abi.ResizeCQ) { r.CQE = 0 }), unix.EINVAL},
-	{"resize_user/reserved", inWrite(abi.CmdResizeCQ, abi.AttrUHWIn, setLastByte[abi.MLX5ResizeCQ]), unix.EINVAL},
+	{"resize_user/reserved", inWrite(abi.CmdResizeCQ, abi.AttrUHWIn, setLastByte[mlx5abi.ResizeCQ]), unix.EINVAL},
 	{"mlx5_ib_create_srq/depth", inMethod(abi.ObjectSRQ, abi.MethodSRQCreate, abi.AttrCreateSRQMaxWR, func(n *uint32) { *n = 1 << 15 }), unix.EINVAL},
 	{"mlx5_ib_create_srq/slices", inMethod(abi.ObjectSRQ, abi.MethodSRQCreate, abi.AttrCreateSRQMaxSGE, func(n *uint32) { *n = 33 }), unix.EINVAL},
 	{"create_srq_user/reserved", inSRQ(setLastByte), unix.EINVAL},
-	{"create_srq_user/ring", inSRQ(func(r *abi.MLX5CreateSRQ) { r.BufAddr = unmapped }), unix.EFAULT},
+	{"create_srq_user/ring", inSRQ(func(r *mlx5abi.CreateSRQ) { r.BufAddr = unmapped }), unix.EFAULT},
 	{"check_ucmd_data/reserved", inQP(setLastByte), unix.EINVAL},
-	{"process_vendor_flags/unknown", inQP(func(r *abi.MLX5CreateQP) { r.Flags |= 1 << 20 }), unix.EINVAL},
-	{"get_qp_user_index/none", inQP(func(r *abi.MLX5CreateQP) { r.UIdx = abi.MLX5NoUserIndex }), unix.EINVAL},
+	{"process_vendor_flags/unknown", inQP(func(r *mlx5abi.CreateQP) { r.Flags |= 1 << 20 }), unix.EINVAL},
+	{"get_qp_user_index/none", inQP(func(r *mlx5abi.CreateQP) { r.UIdx = mlx5abi.NoUserIndex }), unix.EINVAL},
 	{"set_rq_size/depth", inMethod(abi.ObjectQP, abi.MethodQPCreate, abi.AttrCreateQPCap, func(c *abi.QPCap) { c.MaxRecvWR = 1<<15 + 1 }), unix.EINVAL},
 	{"create_user_qp/ring without receives", inMethod(abi.ObjectQP, abi.MethodQPCreate, abi.AttrCreateQPCap, func(c *abi.QPCap) { c.MaxRecvWR = 0 }), unix.EINVAL},
-	{"create_user_qp/blocks", inQP(func(r *abi.MLX5CreateQP) { r.SQWQECount = 1 << 16 }), unix.EINVAL},
-	{"set_user_buf_size/power of two", inQP(func(r *abi.MLX5CreateQP) { r.SQWQECount-- }), unix.EINVAL},
-	{"alloc_bfreg/no UAR", inQP(func(r *abi.MLX5CreateQP) { r.Flags = 0 }), unix.EINVAL},
-	{"_create_user_qp/ring", inQP(func(r *abi.MLX5CreateQP) { r.BufAddr = unmapped }), unix.EFAULT},
-	{"create_raw_packet_qp_sq/ring", inQP(func(r *abi.MLX5CreateQP) { r.SQBufAddr = unmapped }), unix.EFAULT},
+	{"create_user_qp/blocks", inQP(func(r *mlx5abi.CreateQP) { r.SQWQECount = 1 << 16 }), unix.EINVAL},
+	{"set_user_buf_size/power of two", inQP(func(r *mlx5abi.CreateQP) { r.SQWQECount-- }), unix.EINVAL},
+	{"alloc_bfreg/no UAR", inQP(func(r *mlx5abi.CreateQP) { r.Flags = 0 }), unix.EINVAL},
+	{"_create_user_qp/ring", inQP(func(r *mlx5abi.CreateQP) { r.BufAddr = unmapped }), unix.EFAULT},
+	{"create_raw_packet_qp_sq/ring", inQP(func(r *mlx5abi.CreateQP) { r.SQBufAddr = unmapped }), unix.EFAULT},
 	{"mlx5_ib_create_ah/no GRH", inWrite(abi.CmdCreateAH, abi.AttrCoreIn, func(r *abi.CreateAH) { r.Attr.IsGlobal = 0 }), unix.EINVAL},
 	{"mlx5_ib_create_flow/priority", inWrite(abi.CmdFlagExtended|abi.ExCmdCreateFlow, abi.AttrCoreIn, func(r *abi.CreateFlow) { r.FlowAttr.Priority = 16 }), unix.ENOMEM},
 	{"mlx5_ib_create_flow/flags", inWrite(abi.CmdFlagExtended|abi.ExCmdCreateFlow, abi.AttrCoreIn, func(r *abi.CreateFlow) { r.FlowAttr.Flags = 1 }), unix.EINVAL},
@@ -287,8 +288,8 @@ func TestAnyCommandMayFail(t *testing.T) {
 				}
 				// Without a BlueFlame page there are plain doorbells, and closing
 				// the device frees every page.
-				needed = command.Object != abi.MLX5ObjectUAR ||
-					command.Method == abi.MLX5MethodUARAlloc && *in[uint64](command, abi.MLX5AttrUARType) == abi.MLX5UARNonCached
+				needed = command.Object != mlx5abi.ObjectUAR ||
+					command.Method == mlx5abi.MethodUARAlloc && *in[uint64](command, mlx5abi.AttrUARType) == mlx5abi.UARNonCached
 				return unix.ENOMEM
 			}}))
 			if sent < failing {

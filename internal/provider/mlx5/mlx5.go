@@ -15,6 +15,7 @@ import (
 	"github.com/goverbs/goverbs/internal/kernel/abi"
 	"github.com/goverbs/goverbs/internal/kernel/ioctl"
 	"github.com/goverbs/goverbs/internal/provider"
+	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5abi"
 )
 
 // mask24 covers queue numbers, user indexes and a CQ's consumer index.
@@ -22,7 +23,7 @@ const mask24 = 1<<24 - 1
 
 type driver struct {
 	device  *ioctl.Device
-	limits  abi.MLX5AllocContextResp
+	limits  mlx5abi.AllocContextResp
 	uars    uars
 	records records
 	qps     qpTable
@@ -32,15 +33,15 @@ type driver struct {
 // Open is a provider.Open.
 func Open(device *ioctl.Device) (provider.Context, error) {
 	total, exclusive := staticRegisters()
-	request := abi.MLX5AllocContext{
+	request := mlx5abi.AllocContext{
 		TotalNumBFRegs: total, NumLowLatencyBFRegs: exclusive,
-		MaxCQEVersion: 1, LibCaps: abi.MLX5LibCap4KUAR | abi.MLX5LibCapDynUAR,
+		MaxCQEVersion: 1, LibCaps: mlx5abi.LibCap4KUAR | mlx5abi.LibCapDynUAR,
 	}
 	d := &driver{device: device}
 	if err := device.GetContext(ioctl.Private{In: abi.Bytes(&request), Out: abi.Bytes(&d.limits)}); err != nil {
 		return nil, err
 	}
-	d.records.stride = max(int(d.limits.CacheLineSize), abi.MLX5BlockSize)
+	d.records.stride = max(int(d.limits.CacheLineSize), mlx5abi.BlockSize)
 	if err := d.uars.open(device, &d.limits); err != nil {
 		return nil, errors.Join(fmt.Errorf("map the card's doorbell page: %w", err), d.Close())
 	}

@@ -20,6 +20,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/kernel/abi"
 	"github.com/goverbs/goverbs/internal/kernel/ioctl"
+	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5abi"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
@@ -125,7 +126,7 @@ func (p *player) call(call line) (err error) {
 		p.cq, err = p.device.CreateCQ(uverbs.CQConfig{Entries: int(call.get("cqe")), Channel: p.channel})
 	case "resize_cq":
 		// The card ends the old ring during the call.
-		if cqes := p.step.cqes; len(cqes) > 0 && cqes[0].data[abi.MLX5CQESize-1]>>4 == abi.MLX5CQEResizeCQ {
+		if cqes := p.step.cqes; len(cqes) > 0 && cqes[0].data[mlx5abi.CQESize-1]>>4 == mlx5abi.CQEResizeCQ {
 			p.writeCQEs(cqes[:1])
 			p.step.cqes = cqes[1:]
 		}
@@ -288,7 +289,7 @@ func (p *player) postSend(name string) {
 			inline -= int(binary.BigEndian.Uint16(theirs[28:]))
 		}
 		if p.wqeSize = len(theirs); inline > 0 {
-			p.wqeSize -= -(4 + inline) & (abi.MLX5SegmentSize - 1)
+			p.wqeSize -= -(4 + inline) & (mlx5abi.SegmentSize - 1)
 		}
 		if send.Op == work.OpFetchAdd { // libmlx5 leaves the unused compare field as it was, too
 			clear(theirs[40:48])
@@ -299,13 +300,13 @@ func (p *player) postSend(name string) {
 		if ours := wqeAt(ring.ours, block); !bytes.HasPrefix(ours, theirs[:p.wqeSize]) {
 			p.fail("request %d is\n%x, and libmlx5's\n%x", send.ID, ours, theirs)
 		}
-		block += (len(theirs) + abi.MLX5BlockSize - 1) / abi.MLX5BlockSize
+		block += (len(theirs) + mlx5abi.BlockSize - 1) / mlx5abi.BlockSize
 	}
 }
 
 func wqeAt(ring []byte, block int) []byte {
-	start := block * abi.MLX5BlockSize % len(ring)
-	wqe := make([]byte, int(ring[start+7])*abi.MLX5SegmentSize)
+	start := block * mlx5abi.BlockSize % len(ring)
+	wqe := make([]byte, int(ring[start+7])*mlx5abi.SegmentSize)
 	copy(wqe[copy(wqe, ring[start:]):], ring)
 	return wqe
 }
@@ -390,18 +391,18 @@ func (p *player) skip(name string, count int) error {
 	qp, ring, cq := p.qps[name], p.memory[name+".sq"].theirs, p.memory[p.cqName].theirs
 	for range count {
 		counter := p.sendCounter(name)
-		control := abi.MLX5CtrlSeg{FmCeSe: abi.MLX5CtrlSignaled}
-		control.OpmodIdxOpcode.Set(uint32(counter)<<8 | abi.MLX5OpSend)
+		control := mlx5abi.CtrlSeg{FmCeSe: mlx5abi.CtrlSignaled}
+		control.OpmodIdxOpcode.Set(uint32(counter)<<8 | mlx5abi.OpSend)
 		control.QPNDS.Set(qp.Number()<<8 | 1)
-		copy(ring[int(counter)*abi.MLX5BlockSize%len(ring):], abi.Bytes(&control))
+		copy(ring[int(counter)*mlx5abi.BlockSize%len(ring):], abi.Bytes(&control))
 		binary.BigEndian.PutUint16(p.memory[name+".db"].theirs[6:], counter+1)
 		if _, err := qp.PostSend([]work.Send{{Flags: work.Signaled}}); err != nil {
 			return err
 		}
 
-		at := p.cqes * abi.MLX5CQESize
-		entry := abi.MLX5CQE{OpOwn: uint8(at / len(cq) % 2)}
-		entry.SopDropQPN.Set(abi.MLX5OpSend<<24 | qp.Number())
+		at := p.cqes * mlx5abi.CQESize
+		entry := mlx5abi.CQE{OpOwn: uint8(at / len(cq) % 2)}
+		entry.SopDropQPN.Set(mlx5abi.OpSend<<24 | qp.Number())
 		entry.WQECounter.Set(counter)
 		p.writeCQEs([]row{{p.cqName, at % len(cq), abi.Bytes(&entry)}})
 		binary.BigEndian.PutUint32(p.memory[p.cqName+".db"].theirs, uint32(p.cqes))
@@ -418,7 +419,7 @@ func (p *player) writeCQEs(entries []row) {
 		ring := p.memory[entry.name]
 		copy(ring.ours[entry.offset:], entry.data)
 		copy(ring.theirs[entry.offset:], entry.data)
-		if lap := p.cqes * abi.MLX5CQESize / len(ring.theirs); int(entry.data[abi.MLX5CQESize-1])%2 == lap%2 {
+		if lap := p.cqes * mlx5abi.CQESize / len(ring.theirs); int(entry.data[mlx5abi.CQESize-1])%2 == lap%2 {
 			p.cqes++
 		}
 	}
@@ -438,7 +439,7 @@ func (p *player) compareMemory() {
 		for memory.ours[at] == memory.theirs[at] {
 			at++
 		}
-		at &^= abi.MLX5BlockSize - 1
+		at &^= mlx5abi.BlockSize - 1
 		p.fail("%s +%#x is\n%.64x, and libmlx5's\n%.64x", name, at, memory.ours[at:], memory.theirs[at:])
 	}
 }

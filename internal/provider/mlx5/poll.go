@@ -4,23 +4,24 @@ import (
 	"fmt"
 
 	"github.com/goverbs/goverbs/internal/kernel/abi"
+	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5abi"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
 var statuses = map[uint8]work.Status{
-	abi.MLX5SyndromeLocalLength:    work.LocalLength,
-	abi.MLX5SyndromeLocalQPOp:      work.LocalQPOperation,
-	abi.MLX5SyndromeLocalProt:      work.LocalProtection,
-	abi.MLX5SyndromeFlush:          work.Flushed,
-	abi.MLX5SyndromeMWBind:         work.WindowBind,
-	abi.MLX5SyndromeBadResp:        work.BadResponse,
-	abi.MLX5SyndromeLocalAccess:    work.LocalAccess,
-	abi.MLX5SyndromeRemoteInvalReq: work.RemoteInvalidRequest,
-	abi.MLX5SyndromeRemoteAccess:   work.RemoteAccess,
-	abi.MLX5SyndromeRemoteOp:       work.RemoteOperation,
-	abi.MLX5SyndromeRetryExc:       work.RetryExceeded,
-	abi.MLX5SyndromeRNRRetryExc:    work.RNRRetryExceeded,
-	abi.MLX5SyndromeRemoteAborted:  work.RemoteAborted,
+	mlx5abi.SyndromeLocalLength:    work.LocalLength,
+	mlx5abi.SyndromeLocalQPOp:      work.LocalQPOperation,
+	mlx5abi.SyndromeLocalProt:      work.LocalProtection,
+	mlx5abi.SyndromeFlush:          work.Flushed,
+	mlx5abi.SyndromeMWBind:         work.WindowBind,
+	mlx5abi.SyndromeBadResp:        work.BadResponse,
+	mlx5abi.SyndromeLocalAccess:    work.LocalAccess,
+	mlx5abi.SyndromeRemoteInvalReq: work.RemoteInvalidRequest,
+	mlx5abi.SyndromeRemoteAccess:   work.RemoteAccess,
+	mlx5abi.SyndromeRemoteOp:       work.RemoteOperation,
+	mlx5abi.SyndromeRetryExc:       work.RetryExceeded,
+	mlx5abi.SyndromeRNRRetryExc:    work.RNRRetryExceeded,
+	mlx5abi.SyndromeRemoteAborted:  work.RemoteAborted,
 }
 
 // Poll finds all the ready entries before it reads any, so that one barrier
@@ -35,7 +36,7 @@ func (c *cq) Poll(into []work.Completion) (n, retired int, err error) {
 	// Successful sends and writes of the last queue pair seen take no call.
 	for ; n < len(into) && q != nil; n++ {
 		entry := ring.at(first + uint32(n))
-		if entry.OpOwn>>4 != abi.MLX5CQEReq || c.keyOf(entry) != q.key {
+		if entry.OpOwn>>4 != mlx5abi.CQEReq || c.keyOf(entry) != q.key {
 			break
 		}
 		request, count := q.send.upTo(entry)
@@ -74,13 +75,13 @@ func (c *cq) pollRest(into []work.Completion, n, retired int) (int, int, error) 
 }
 
 // complete decodes an entry, and returns how many slots that freed.
-func (c *cq) complete(entry *abi.MLX5CQE, done *work.Completion) (freed int) {
+func (c *cq) complete(entry *mlx5abi.CQE, done *work.Completion) (freed int) {
 	q := c.driver.qps.find(c.keyOf(entry))
 	c.recent = q
 	switch kind := entry.OpOwn >> 4; {
 	case q == nil:
 		return notPosted
-	case kind == abi.MLX5CQEReq, kind == abi.MLX5CQEReqErr:
+	case kind == mlx5abi.CQEReq, kind == mlx5abi.CQEReqErr:
 		return q.completeSend(entry, done)
 	case !isReceive(entry):
 		return notPosted
@@ -91,7 +92,7 @@ func (c *cq) complete(entry *abi.MLX5CQE, done *work.Completion) (freed int) {
 }
 
 // release lets the card overwrite the entries that have been read.
-func (c *cq) release() { storeAfterReads(&c.record[abi.MLX5RecordConsumer], be32(c.consumer&mask24)) }
+func (c *cq) release() { storeAfterReads(&c.record[mlx5abi.RecordConsumer], be32(c.consumer&mask24)) }
 
 // These stand for the slots freed by an entry that gives no completion.
 const (
@@ -99,27 +100,27 @@ const (
 	postedAgain = -2
 )
 
-func strayEntry(entry *abi.MLX5CQE) error {
+func strayEntry(entry *mlx5abi.CQE) error {
 	return fmt.Errorf("the card reported a completion that matches no request (kind %d, QP %d, counter %d): see the kernel log",
 		entry.OpOwn>>4, entry.SopDropQPN.Get()&mask24, entry.WQECounter.Get())
 }
 
-func (c *cq) keyOf(entry *abi.MLX5CQE) uint32 {
+func (c *cq) keyOf(entry *mlx5abi.CQE) uint32 {
 	if c.byIndex {
 		return entry.SRQNUIdx.Get() & mask24
 	}
 	return entry.SopDropQPN.Get() & mask24
 }
 
-func isReceive(entry *abi.MLX5CQE) bool {
-	const kinds = 1<<abi.MLX5CQERespWrImm | 1<<abi.MLX5CQERespSend | 1<<abi.MLX5CQERespSendImm |
-		1<<abi.MLX5CQERespSendInv | 1<<abi.MLX5CQERespErr
+func isReceive(entry *mlx5abi.CQE) bool {
+	const kinds = 1<<mlx5abi.CQERespWrImm | 1<<mlx5abi.CQERespSend | 1<<mlx5abi.CQERespSendImm |
+		1<<mlx5abi.CQERespSendInv | 1<<mlx5abi.CQERespErr
 	return uint16(kinds)>>(entry.OpOwn>>4)&1 != 0
 }
 
 // upTo returns the request that an entry names, and counts it and the
 // unsignalled ones before it. The count is 0 if it isn't outstanding.
-func (s *sendQueue) upTo(entry *abi.MLX5CQE) (request *sendRequest, count int) {
+func (s *sendQueue) upTo(entry *mlx5abi.CQE) (request *sendRequest, count int) {
 	retired := s.retired.Load()
 	outstanding := s.posted.Load() - retired
 	request = s.requestAt(uint32(entry.WQECounter.Get()))
@@ -129,14 +130,14 @@ func (s *sendQueue) upTo(entry *abi.MLX5CQE) (request *sendRequest, count int) {
 	return request, int(request.ordinal - retired)
 }
 
-func (q *qp) completeSend(entry *abi.MLX5CQE, done *work.Completion) (freed int) {
+func (q *qp) completeSend(entry *mlx5abi.CQE, done *work.Completion) (freed int) {
 	request, count := q.send.upTo(entry)
 	if count == 0 {
 		return notPosted
 	}
 	*done = work.Completion{ID: request.id, Op: request.op, QPN: q.number}
 	switch {
-	case entry.OpOwn>>4 == abi.MLX5CQEReqErr:
+	case entry.OpOwn>>4 == mlx5abi.CQEReqErr:
 		setFailure(entry, done)
 	case request.op == work.OpRead:
 		done.Length = entry.ByteCnt.Get()
@@ -147,7 +148,7 @@ func (q *qp) completeSend(entry *abi.MLX5CQE, done *work.Completion) (freed int)
 	return count
 }
 
-func (q *qp) completeRecv(entry *abi.MLX5CQE, done *work.Completion) (freed int) {
+func (q *qp) completeRecv(entry *mlx5abi.CQE, done *work.Completion) (freed int) {
 	id, ok := q.recv.retire()
 	if !ok {
 		return notPosted
@@ -159,13 +160,13 @@ func (q *qp) completeRecv(entry *abi.MLX5CQE, done *work.Completion) (freed int)
 
 // completeShared releases the entry before the SRQ's slot. A CQ has room for
 // each slot once, and another goroutine may fill a free one at any moment.
-func (c *cq) completeShared(q *qp, entry *abi.MLX5CQE, done *work.Completion) (freed int) {
+func (c *cq) completeShared(q *qp, entry *mlx5abi.CQE, done *work.Completion) (freed int) {
 	slot := entry.WQECounter.Get()
 	q.decodeRecv(entry, done)
 	c.release()
 	// The card has used up the receive on a page that wasn't present. The kernel
 	// fetches that, and the sender tries again.
-	if done.Status == work.RemoteAborted && done.VendorError == abi.MLX5VendorSyndromePageFault {
+	if done.Status == work.RemoteAborted && done.VendorError == mlx5abi.VendorSyndromePageFault {
 		if !q.srq.postAgain(slot) {
 			return notPosted
 		}
@@ -179,17 +180,17 @@ func (c *cq) completeShared(q *qp, entry *abi.MLX5CQE, done *work.Completion) (f
 }
 
 // decodeRecv fills in all but the ID.
-func (q *qp) decodeRecv(entry *abi.MLX5CQE, done *work.Completion) {
+func (q *qp) decodeRecv(entry *mlx5abi.CQE, done *work.Completion) {
 	*done = work.Completion{Op: work.OpRecv, QPN: q.number}
 	switch entry.OpOwn >> 4 {
-	case abi.MLX5CQERespErr:
+	case mlx5abi.CQERespErr:
 		setFailure(entry, done)
 		return
-	case abi.MLX5CQERespWrImm:
+	case mlx5abi.CQERespWrImm:
 		done.Op, done.Flags, done.Imm = work.OpRecvWriteImm, work.HasImm, entry.ImmInvalPKey.Get()
-	case abi.MLX5CQERespSendImm:
+	case mlx5abi.CQERespSendImm:
 		done.Flags, done.Imm = work.HasImm, entry.ImmInvalPKey.Get()
-	case abi.MLX5CQERespSendInv:
+	case mlx5abi.CQERespSendInv:
 		done.Flags, done.Imm = work.HasInvalidate, entry.ImmInvalPKey.Get()
 	}
 	done.Length = entry.ByteCnt.Get()
@@ -197,14 +198,14 @@ func (q *qp) decodeRecv(entry *abi.MLX5CQE, done *work.Completion) {
 	case abi.QPTUD:
 		setSender(entry, done)
 	case abi.QPTRawPacket:
-		const checked = abi.MLX5CQEL3OK | abi.MLX5CQEL4OK
-		if entry.HdsIPExt&checked == checked && entry.L4HdrTypeEtc>>2&3 == abi.MLX5CQEL3IPv4 {
+		const checked = mlx5abi.CQEL3OK | mlx5abi.CQEL4OK
+		if entry.HdsIPExt&checked == checked && entry.L4HdrTypeEtc>>2&3 == mlx5abi.CQEL3IPv4 {
 			done.Flags |= work.ChecksumOK
 		}
 	}
 }
 
-func setSender(entry *abi.MLX5CQE, done *work.Completion) {
+func setSender(entry *mlx5abi.CQE, done *work.Completion) {
 	if done.Flags&work.HasImm == 0 { // the two share a field
 		done.PKeyIndex = uint16(entry.ImmInvalPKey.Get())
 	}
@@ -216,8 +217,8 @@ func setSender(entry *abi.MLX5CQE, done *work.Completion) {
 	}
 }
 
-func setFailure(entry *abi.MLX5CQE, done *work.Completion) {
-	failure := abi.At[abi.MLX5ErrCQE](abi.Bytes(entry), 0)
+func setFailure(entry *mlx5abi.CQE, done *work.Completion) {
+	failure := abi.At[mlx5abi.ErrCQE](abi.Bytes(entry), 0)
 	status, known := statuses[failure.Syndrome]
 	if !known {
 		status = work.General

@@ -7,6 +7,7 @@ import (
 	"github.com/goverbs/goverbs/internal/kernel/abi"
 	"github.com/goverbs/goverbs/internal/kernel/ioctl"
 	"github.com/goverbs/goverbs/internal/provider"
+	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5abi"
 )
 
 type qp struct {
@@ -62,7 +63,7 @@ func (d *driver) CreateQP(request ioctl.QPRequest, sendCQ, recvCQ provider.CQ, s
 // mapRings puts the send ring straight after the receive ring, where the kernel
 // expects it.
 func (q *qp) mapRings(shape qpShape) error {
-	recvSize, sendSize := shape.recvSlots*shape.recvStride, shape.sendBlocks*abi.MLX5BlockSize
+	recvSize, sendSize := shape.recvSlots*shape.recvStride, shape.sendBlocks*mlx5abi.BlockSize
 	var sendRing []byte
 	var err error
 	if q.kind == abi.QPTRawPacket {
@@ -83,7 +84,7 @@ func (q *qp) mapRings(shape qpShape) error {
 	q.send.ring, q.send.requests = view[block](sendRing), make([]sendRequest, max(shape.sendBlocks, 1))
 	q.send.depth = shape.granted.MaxSendWR
 	q.recv.ring, q.recv.ids = view[segment](q.rings[:recvSize]), make([]uint64, shape.recvSlots)
-	q.recv.depth, q.recv.stride = shape.granted.MaxRecvWR, shape.recvStride/abi.MLX5SegmentSize
+	q.recv.depth, q.recv.stride = shape.granted.MaxRecvWR, shape.recvStride/mlx5abi.SegmentSize
 	return nil
 }
 
@@ -91,19 +92,19 @@ func (q *qp) unmapRings() error { return errors.Join(unmapRing(q.rings), unmapRi
 
 func (q *qp) create(request ioctl.QPRequest, shape qpShape) error {
 	d := q.driver
-	command := abi.MLX5CreateQP{
+	command := mlx5abi.CreateQP{
 		BufAddr: abi.Address(q.rings), SQBufAddr: abi.Address(q.rawSend), DBAddr: q.record.address(),
 		SQWQECount: uint32(shape.sendBlocks), RQWQECount: uint32(shape.recvSlots), RQWQEShift: shape.recvShift(),
-		UIdx: abi.MLX5NoUserIndex,
+		UIdx: mlx5abi.NoUserIndex,
 	}
 	if d.hasUserIndexes() {
 		command.UIdx = q.key
 	}
 	if d.uars.dynamic {
 		q.send.register = d.uars.get(shape.sendBlocks > 0)
-		command.Flags, command.BFRegIndex = abi.MLX5QPFlagUARPageIndex, q.send.register.pageID
+		command.Flags, command.BFRegIndex = mlx5abi.QPFlagUARPageIndex, q.send.register.pageID
 	}
-	var private abi.MLX5CreateQPResp
+	var private mlx5abi.CreateQPResp
 	request.Cap.MaxInlineData = shape.granted.MaxInlineData
 	reply, err := d.device.CreateQP(request, ioctl.Private{In: abi.Bytes(&command), Out: abi.Bytes(&private)})
 	if err != nil {

@@ -19,6 +19,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/kernel/abi"
 	"github.com/goverbs/goverbs/internal/kernel/ioctl"
+	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5abi"
 )
 
 // poison fills a UAR, so that stores of zero show too.
@@ -36,7 +37,7 @@ type recordedKernel struct {
 	memory map[string]*shared
 	uars   map[string][]byte
 
-	context        abi.MLX5AllocContextResp
+	context        mlx5abi.AllocContextResp
 	lowLatency     uint32          // the last of the static registers, which are never shared
 	sharesRegister map[string]bool // by queue pair
 
@@ -57,7 +58,7 @@ func (k *recordedKernel) Ioctl(ours *ioctl.Command) error {
 		return unix.EINVAL
 	}
 	next := 0
-	if (method{ours.Object, ours.Method}) == (method{abi.MLX5ObjectUAR, abi.MLX5MethodUARDestroy}) { // in any order
+	if (method{ours.Object, ours.Method}) == (method{mlx5abi.ObjectUAR, mlx5abi.MethodUARDestroy}) { // in any order
 		next = max(0, slices.IndexFunc(k.step.commands, func(c *ioctl.Command) bool { return describe(c) == describe(ours) }))
 	}
 	theirs := k.step.commands[next]
@@ -149,13 +150,13 @@ func (k *recordedKernel) normalize(ours, theirs *ioctl.Command) {
 	case method{abi.ObjectDevice, abi.MethodGetContext}:
 		// libmlx5 probes for DEVX by asking for it, and asks again without if refused.
 		const devx = 1
-		in[abi.MLX5AllocContext](theirs, abi.AttrUHWIn).Flags &^= devx
-		k.lowLatency = in[abi.MLX5AllocContext](theirs, abi.AttrUHWIn).NumLowLatencyBFRegs
-		k.context = *in[abi.MLX5AllocContextResp](theirs, abi.AttrUHWOut)
+		in[mlx5abi.AllocContext](theirs, abi.AttrUHWIn).Flags &^= devx
+		k.lowLatency = in[mlx5abi.AllocContext](theirs, abi.AttrUHWIn).NumLowLatencyBFRegs
+		k.context = *in[mlx5abi.AllocContextResp](theirs, abi.AttrUHWOut)
 	case method{abi.ObjectDevice, abi.MethodInvokeWrite}:
 		k.normalizeWrite(ours, opaque)
 	case method{abi.ObjectCQ, abi.MethodCQCreate}:
-		handle, request := theirs.Attr(abi.AttrCreateCQHandle).Value, in[abi.MLX5CreateCQ](ours, abi.AttrUHWIn)
+		handle, request := theirs.Attr(abi.AttrCreateCQHandle).Value, in[mlx5abi.CreateCQ](ours, abi.AttrUHWIn)
 		k.cqUserData = slices.Clone(ours.Attr(abi.AttrCreateCQUserHandle).Data)
 		*in[uint64](ours, abi.AttrCreateCQUserHandle) = opaque
 		mapFD(abi.AttrCreateCQCompChannel)
@@ -163,11 +164,11 @@ func (k *recordedKernel) normalize(ours, theirs *ioctl.Command) {
 		k.watchCQ(handle, &request.BufAddr, *in[uint32](ours, abi.AttrCreateCQCQE))
 		k.watch("cq%d.db", handle, takeAddress(&request.DBAddr, handle, roleRecord), 8, 8)
 	case method{abi.ObjectSRQ, abi.MethodSRQCreate}:
-		handle, request := theirs.Attr(abi.AttrCreateSRQHandle).Value, in[abi.MLX5CreateSRQ](ours, abi.AttrUHWIn)
+		handle, request := theirs.Attr(abi.AttrCreateSRQHandle).Value, in[mlx5abi.CreateSRQ](ours, abi.AttrUHWIn)
 		*in[uint64](ours, abi.AttrCreateSRQUserHandle) = opaque
 		mapFD(abi.AttrCreateSRQEventFD)
 		depth, theirDepth := in[uint32](ours, abi.AttrCreateSRQMaxWR), *in[uint32](theirs, abi.AttrCreateSRQMaxWR)
-		stride := (*in[uint32](ours, abi.AttrCreateSRQMaxSGE) + 1) * abi.MLX5SegmentSize
+		stride := (*in[uint32](ours, abi.AttrCreateSRQMaxSGE) + 1) * mlx5abi.SegmentSize
 		k.watch("srq%d", handle, takeAddress(&request.BufAddr, handle, roleRing), slotsFor(*depth)*stride, slotsFor(theirDepth)*stride)
 		k.watch("srq%d.db", handle, takeAddress(&request.DBAddr, handle, roleRecord), 4, 4)
 		*depth = theirDepth
@@ -193,28 +194,28 @@ func (k *recordedKernel) normalizeWrite(ours *ioctl.Command, opaque uint64) {
 		in[abi.CreateAH](ours, abi.AttrCoreIn).UserHandle = opaque
 	case abi.CmdResizeCQ:
 		request := in[abi.ResizeCQ](ours, abi.AttrCoreIn)
-		k.watchCQ(uint64(request.CQHandle), &in[abi.MLX5ResizeCQ](ours, abi.AttrUHWIn).BufAddr, request.CQE)
+		k.watchCQ(uint64(request.CQHandle), &in[mlx5abi.ResizeCQ](ours, abi.AttrUHWIn).BufAddr, request.CQE)
 	}
 }
 
 func (k *recordedKernel) normalizeQP(ours, theirs *ioctl.Command) {
 	handle := theirs.Attr(abi.AttrCreateQPHandle).Value
-	request, theirRequest := in[abi.MLX5CreateQP](ours, abi.AttrUHWIn), in[abi.MLX5CreateQP](theirs, abi.AttrUHWIn)
+	request, theirRequest := in[mlx5abi.CreateQP](ours, abi.AttrUHWIn), in[mlx5abi.CreateQP](theirs, abi.AttrUHWIn)
 	recvSize := request.RQWQECount << request.RQWQEShift
 	recvRing := takeAddress(&request.BufAddr, handle, roleRing)
 	sendRing := cmp.Or(takeAddress(&request.SQBufAddr, handle, roleRawSend), recvRing+uint64(recvSize))
 	k.watch("qp%d.rq", handle, recvRing, recvSize, recvSize)
-	k.watch("qp%d.sq", handle, sendRing, request.SQWQECount*abi.MLX5BlockSize, theirRequest.SQWQECount*abi.MLX5BlockSize)
+	k.watch("qp%d.sq", handle, sendRing, request.SQWQECount*mlx5abi.BlockSize, theirRequest.SQWQECount*mlx5abi.BlockSize)
 	k.watch("qp%d.db", handle, takeAddress(&request.DBAddr, handle, roleRecord), 8, 8)
 
 	index := *in[uint32](theirs, abi.AttrUHWOut)
-	register := index/abi.MLX5RegisterSlots*abi.MLX5RegistersPerUAR + index%abi.MLX5RegisterSlots
+	register := index/mlx5abi.RegisterSlots*mlx5abi.RegistersPerUAR + index%mlx5abi.RegisterSlots
 	k.sharesRegister[fmt.Sprint("qp", handle)] = k.context.TotBFRegs > 0 && register < k.context.TotBFRegs-k.lowLatency
 
-	if request.Flags&abi.MLX5QPFlagScatterCQE != 0 {
+	if request.Flags&mlx5abi.QPFlagScatterCQE != 0 {
 		k.fail("we asked for payloads inside CQEs")
 	}
-	request.Flags |= theirRequest.Flags & abi.MLX5QPFlagScatterCQE
+	request.Flags |= theirRequest.Flags & mlx5abi.QPFlagScatterCQE
 	// The inline room follows from the size of a send ring's slots.
 	request.SQWQECount = theirRequest.SQWQECount
 	in[abi.QPCap](ours, abi.AttrCreateQPCap).MaxInlineData = in[abi.QPCap](theirs, abi.AttrCreateQPCap).MaxInlineData
@@ -224,7 +225,7 @@ func (k *recordedKernel) normalizeQP(ours, theirs *ioctl.Command) {
 func slotsFor(entries uint32) uint32 { return 1 << bits.Len32(entries) }
 
 func (k *recordedKernel) watchCQ(handle uint64, address *uint64, entries uint32) {
-	size := slotsFor(entries) * abi.MLX5CQESize
+	size := slotsFor(entries) * mlx5abi.CQESize
 	k.watch("cq%d", handle, takeAddress(address, handle, roleRing), size, size)
 }
 

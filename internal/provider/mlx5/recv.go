@@ -5,7 +5,7 @@ package mlx5
 // needs one, so there is no doorbell.
 
 import (
-	"github.com/goverbs/goverbs/internal/kernel/abi"
+	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5abi"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
@@ -34,7 +34,7 @@ func (q *qp) PostRecv(requests []work.Recv) (int, error) {
 
 func (q *qp) announceReceives() {
 	if !q.recv.held {
-		storeAfterWrites(&q.record[abi.MLX5RecordRecv], be32(q.recv.posted.Load()&0xffff))
+		storeAfterWrites(&q.record[mlx5abi.RecordRecv], be32(q.recv.posted.Load()&0xffff))
 	}
 }
 

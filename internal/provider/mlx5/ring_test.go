@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/internal/kernel/abi"
+	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5abi"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
@@ -22,9 +23,9 @@ func newShared(t *testing.T, index uint32) (*qp, *cq) {
 		t.Fatal(err)
 	}
 	t.Cleanup(func() { _ = unmapRing(mem) })
-	c := &cq{driver: &driver{}, ring: view[abi.MLX5CQE](mem[:4*abi.MLX5CQESize]), record: abi.At[record](mem, 1024), consumer: index}
+	c := &cq{driver: &driver{}, ring: view[mlx5abi.CQE](mem[:4*mlx5abi.CQESize]), record: abi.At[record](mem, 1024), consumer: index}
 	for i := range c.ring {
-		c.ring[i].OpOwn = abi.MLX5CQEInvalid << 4
+		c.ring[i].OpOwn = mlx5abi.CQEInvalid << 4
 	}
 	s := &srq{record: abi.At[record](mem, 2048), ring: make([]segment, 8), stride: 2, slots: make([]srqSlot, 4), room: 3}
 	for slot := range uint16(3) {
@@ -41,8 +42,8 @@ func newShared(t *testing.T, index uint32) (*qp, *cq) {
 	return q, c
 }
 
-func entryOf(kind uint8, qpn uint32, counter uint16) abi.MLX5CQE {
-	entry := abi.MLX5CQE{OpOwn: kind << 4}
+func entryOf(kind uint8, qpn uint32, counter uint16) mlx5abi.CQE {
+	entry := mlx5abi.CQE{OpOwn: kind << 4}
 	entry.SopDropQPN.Set(qpn)
 	entry.WQECounter.Set(counter)
 	return entry
@@ -69,11 +70,11 @@ func TestEntryIsReleasedBeforeItsSharedSlot(t *testing.T) {
 		"clean": func(q *qp, c *cq) { c.clean(q) },
 	} {
 		q, c := newShared(t, 0)
-		c.ring.put(0, entryOf(abi.MLX5CQERespSend, 5, 1))
+		c.ring.put(0, entryOf(mlx5abi.CQERespSend, 5, 1))
 		q.srq.mu.Lock() // holds up the freeing of the slot
 		done := make(chan struct{})
 		go func() { take(q, c); close(done) }()
-		for deadline := time.Now().Add(30 * time.Second); atomic.LoadUint32(&c.record[abi.MLX5RecordConsumer]) != be32(1); time.Sleep(time.Millisecond) {
+		for deadline := time.Now().Add(30 * time.Second); atomic.LoadUint32(&c.record[mlx5abi.RecordConsumer]) != be32(1); time.Sleep(time.Millisecond) {
 			if time.Now().After(deadline) {
 				t.Errorf("%s frees the slot first", name)
 				break
@@ -88,19 +89,19 @@ func TestEntryIsReleasedBeforeItsSharedSlot(t *testing.T) {
 
 func TestPageFaultPostsASharedReceiveAgain(t *testing.T) {
 	q, c := newShared(t, 0)
-	fault := entryOf(abi.MLX5CQERespErr, 5, 1)
-	failure := abi.At[abi.MLX5ErrCQE](abi.Bytes(&fault), 0)
-	failure.Syndrome, failure.VendorErrSynd = abi.MLX5SyndromeRemoteAborted, abi.MLX5VendorSyndromePageFault
+	fault := entryOf(mlx5abi.CQERespErr, 5, 1)
+	failure := abi.At[mlx5abi.ErrCQE](abi.Bytes(&fault), 0)
+	failure.Syndrome, failure.VendorErrSynd = mlx5abi.SyndromeRemoteAborted, mlx5abi.VendorSyndromePageFault
 	c.ring.put(0, fault)
-	c.ring.put(1, entryOf(abi.MLX5CQERespSend, 5, 0))
+	c.ring.put(1, entryOf(mlx5abi.CQERespSend, 5, 0))
 	if ids := pollIDs(t, c); !slices.Equal(ids, []uint64{10}) {
 		t.Errorf("polled %v, want only the receive after the fault", ids)
 	}
 	s := q.srq
-	if posted := be32(s.record[abi.MLX5RecordRecv]); posted != 4 || s.room != 1 || !slices.Equal(s.scatterList(3), s.scatterList(1)) {
+	if posted := be32(s.record[mlx5abi.RecordRecv]); posted != 4 || s.room != 1 || !slices.Equal(s.scatterList(3), s.scatterList(1)) {
 		t.Errorf("%d were posted, %d have room, and the new slot holds %x", posted, s.room, s.scatterList(3))
 	}
-	c.ring.put(2, entryOf(abi.MLX5CQERespSend, 5, 3))
+	c.ring.put(2, entryOf(mlx5abi.CQERespSend, 5, 3))
 	if ids := pollIDs(t, c); !slices.Equal(ids, []uint64{11}) {
 		t.Errorf("polled %v, want the receive that faulted", ids)
 	}
@@ -110,26 +111,26 @@ func TestConsumerIndexWraps(t *testing.T) {
 	for _, last := range []uint32{1<<24 - 1, 1<<32 - 1} {
 		_, c := newShared(t, last)
 		for i := range uint32(3) {
-			c.ring.put(last+i, entryOf(abi.MLX5CQERespSend, 5, uint16(i)))
+			c.ring.put(last+i, entryOf(mlx5abi.CQERespSend, 5, uint16(i)))
 		}
-		if ids, index := pollIDs(t, c), be32(c.record[abi.MLX5RecordConsumer]); !slices.Equal(ids, []uint64{10, 11, 12}) || index != 2 {
+		if ids, index := pollIDs(t, c), be32(c.record[mlx5abi.RecordConsumer]); !slices.Equal(ids, []uint64{10, 11, 12}) || index != 2 {
 			t.Errorf("from %#x: polled %v, and the record holds %#x", last, ids, index)
 		}
 	}
 }
 
 func TestStrayEntryIsAnErrorAndIsSkipped(t *testing.T) {
-	for name, stray := range map[string]abi.MLX5CQE{
-		"unknown queue pair": entryOf(abi.MLX5CQERespSend, 6, 0),
+	for name, stray := range map[string]mlx5abi.CQE{
+		"unknown queue pair": entryOf(mlx5abi.CQERespSend, 6, 0),
 		"unknown kind":       entryOf(9, 5, 0),
-		"no send queue":      entryOf(abi.MLX5CQEReq, 5, 0),
-		"free slot":          entryOf(abi.MLX5CQERespSend, 5, 3),
-		"no such slot":       entryOf(abi.MLX5CQERespSend, 5, 4),
+		"no send queue":      entryOf(mlx5abi.CQEReq, 5, 0),
+		"free slot":          entryOf(mlx5abi.CQERespSend, 5, 3),
+		"no such slot":       entryOf(mlx5abi.CQERespSend, 5, 4),
 	} {
 		_, c := newShared(t, 0)
-		c.ring.put(0, entryOf(abi.MLX5CQERespSend, 5, 0))
+		c.ring.put(0, entryOf(mlx5abi.CQERespSend, 5, 0))
 		c.ring.put(1, stray)
-		c.ring.put(2, entryOf(abi.MLX5CQERespSend, 5, 2))
+		c.ring.put(2, entryOf(mlx5abi.CQERespSend, 5, 2))
 		got := make([]work.Completion, 4)
 		if n, _, err := c.Poll(got); n != 1 || got[0].ID != 10 || err == nil || !strings.Contains(err.Error(), "matches no request") {
 			t.Errorf("%s: polled %v, %v", name, got[:n], err)

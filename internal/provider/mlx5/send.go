@@ -9,6 +9,7 @@ import (
 	"fmt"
 
 	"github.com/goverbs/goverbs/internal/kernel/abi"
+	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5abi"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
@@ -30,14 +31,14 @@ type sendRequest struct {
 }
 
 var opcodes = [...]uint8{
-	work.OpSend:           abi.MLX5OpSend,
-	work.OpSendImm:        abi.MLX5OpSendImm,
-	work.OpSendInvalidate: abi.MLX5OpSendInval,
-	work.OpWrite:          abi.MLX5OpRDMAWrite,
-	work.OpWriteImm:       abi.MLX5OpRDMAWriteImm,
-	work.OpRead:           abi.MLX5OpRDMARead,
-	work.OpCompareSwap:    abi.MLX5OpAtomicCS,
-	work.OpFetchAdd:       abi.MLX5OpAtomicFA,
+	work.OpSend:           mlx5abi.OpSend,
+	work.OpSendImm:        mlx5abi.OpSendImm,
+	work.OpSendInvalidate: mlx5abi.OpSendInval,
+	work.OpWrite:          mlx5abi.OpRDMAWrite,
+	work.OpWriteImm:       mlx5abi.OpRDMAWriteImm,
+	work.OpRead:           mlx5abi.OpRDMARead,
+	work.OpCompareSwap:    mlx5abi.OpAtomicCS,
+	work.OpFetchAdd:       mlx5abi.OpAtomicFA,
 }
 
 const controlFlags = work.Fence | work.Signaled | work.Solicited
@@ -46,13 +47,13 @@ func flagWords(signalAll bool) (all [controlFlags + 1]uint64) {
 	for flags := range controlFlags + 1 {
 		var bits uint32
 		if flags&work.Fence != 0 {
-			bits |= abi.MLX5CtrlFence
+			bits |= mlx5abi.CtrlFence
 		}
 		if flags&work.Signaled != 0 || signalAll {
-			bits |= abi.MLX5CtrlSignaled
+			bits |= mlx5abi.CtrlSignaled
 		}
 		if flags&work.Solicited != 0 {
-			bits |= abi.MLX5CtrlSolicited
+			bits |= mlx5abi.CtrlSolicited
 		}
 		all[flags] = words(bits, 0)
 	}
@@ -71,17 +72,17 @@ func (q *qp) isPlain(request *work.Send) bool {
 func (q *qp) PostSend(requests []work.Send) (int, error) {
 	s := &q.send
 	posted := s.posted.Load()
-	if len(requests) != 1 || !q.isPlain(&requests[0]) || s.register.half < abi.MLX5BlockSize || posted-s.retired.Load() == s.depth {
+	if len(requests) != 1 || !q.isPlain(&requests[0]) || s.register.half < mlx5abi.BlockSize || posted-s.retired.Load() == s.depth {
 		return q.postChain(requests)
 	}
 	request, next := &requests[0], s.next
 	first := s.blockAt(next)
 	first[1].setData(&request.Local[0])
-	first[0] = segment{q.controlWord(next, abi.MLX5OpSend, 2), s.flagWords[request.Flags&controlFlags]}
+	first[0] = segment{q.controlWord(next, mlx5abi.OpSend, 2), s.flagWords[request.Flags&controlFlags]}
 	*s.requestAt(next) = sendRequest{request.ID, posted + 1, work.OpSend}
 	s.next = next + 1
 	s.posted.Store(posted + 1)
-	ringBlock(&q.record[abi.MLX5RecordSend], be32((next+1)&0xffff), s.register.nextHalf(), first)
+	ringBlock(&q.record[mlx5abi.RecordSend], be32((next+1)&0xffff), s.register.nextHalf(), first)
 	return 1, nil
 }
 
@@ -94,7 +95,7 @@ func (q *qp) postChain(requests []work.Send) (int, error) {
 		request, first := &requests[i], s.blockAt(s.next)
 		if q.isPlain(request) {
 			first[1].setData(&request.Local[0])
-			first[0] = segment{q.controlWord(s.next, abi.MLX5OpSend, 2), s.flagWords[request.Flags&controlFlags]}
+			first[0] = segment{q.controlWord(s.next, mlx5abi.OpSend, 2), s.flagWords[request.Flags&controlFlags]}
 			size = 2
 		} else if encoded, refusal := q.encode(first, request); refusal == nil {
 			size = encoded
@@ -111,10 +112,10 @@ func (q *qp) postChain(requests []work.Send) (int, error) {
 	}
 	s.posted.Store(posted + uint32(count))
 
-	word, blocks := &q.record[abi.MLX5RecordSend], be32(s.next&0xffff)
-	if count == 1 && size > 1 && size*abi.MLX5SegmentSize <= s.register.half {
-		ringBlueFlame(word, blocks, s.register.nextHalf(), &s.ring[0], uintptr(last)*abi.MLX5BlockSize,
-			uintptr(len(s.ring))*abi.MLX5BlockSize-1, uintptr(s.next-last)*abi.MLX5BlockSize)
+	word, blocks := &q.record[mlx5abi.RecordSend], be32(s.next&0xffff)
+	if count == 1 && size > 1 && size*mlx5abi.SegmentSize <= s.register.half {
+		ringBlueFlame(word, blocks, s.register.nextHalf(), &s.ring[0], uintptr(last)*mlx5abi.BlockSize,
+			uintptr(len(s.ring))*mlx5abi.BlockSize-1, uintptr(s.next-last)*mlx5abi.BlockSize)
 	} else {
 		ringDoorbell(word, blocks, s.register.nextHalf(), s.blockAt(last)[0][0])
 	}
@@ -183,9 +184,9 @@ func (s *segment) setRemote(remote *work.Remote) {
 // setDest fills the rest of a UD send's first block.
 func (b *block) setDest(dest *work.Dest) {
 	copy(abi.SliceBytes(b[1:]), dest.Route[:])
-	address := abi.At[abi.MLX5AV](abi.SliceBytes(b[1:]), 0)
+	address := abi.At[mlx5abi.AV](abi.SliceBytes(b[1:]), 0)
 	address.Key[0].Set(dest.QKey)
-	address.DQPDCT.Set(dest.QPN | abi.MLX5ExtendedAV)
+	address.DQPDCT.Set(dest.QPN | mlx5abi.ExtendedAV)
 }
 
 // appendData adds the payload to the next WQE, which has size segments so far,
@@ -205,10 +206,10 @@ func (s *sendQueue) appendData(size uint32, inline []byte, locals []work.Local) 
 
 func (s *sendQueue) appendInline(size uint32, data []byte) uint32 {
 	ring := abi.SliceBytes(s.ring)
-	at := int(s.next*abi.MLX5BlockSize+size*abi.MLX5SegmentSize) & (len(ring) - 1)
-	(*abi.BE32)(ring[at:]).Set(uint32(len(data)) | abi.MLX5InlineSeg)
+	at := int(s.next*mlx5abi.BlockSize+size*mlx5abi.SegmentSize) & (len(ring) - 1)
+	(*mlx5abi.BE32)(ring[at:]).Set(uint32(len(data)) | mlx5abi.InlineSeg)
 	if copied := copy(ring[at+inlinePrefix:], data); copied < len(data) {
 		copy(ring, data[copied:])
 	}
-	return size + uint32(inlinePrefix+len(data)+abi.MLX5SegmentSize-1)/abi.MLX5SegmentSize
+	return size + uint32(inlinePrefix+len(data)+mlx5abi.SegmentSize-1)/mlx5abi.SegmentSize
 }

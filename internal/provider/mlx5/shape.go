@@ -8,11 +8,12 @@ import (
 
 	"github.com/goverbs/goverbs/internal/kernel/abi"
 	"github.com/goverbs/goverbs/internal/kernel/ioctl"
+	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5abi"
 )
 
 const (
 	// maxSendSize is the largest WQE whose size fits the control segment's 6 bits.
-	maxSendSize = 63 * abi.MLX5SegmentSize
+	maxSendSize = 63 * mlx5abi.SegmentSize
 	// maxRingSlots keeps a full ring apart from an empty one in the card's
 	// 16-bit counters.
 	maxRingSlots = 1 << 15
@@ -52,11 +53,11 @@ func (d *driver) shapeQP(request ioctl.QPRequest) (qpShape, error) {
 func headerSize(kind uint8) int {
 	switch kind {
 	case abi.QPTUD:
-		return 4 * abi.MLX5SegmentSize
+		return 4 * mlx5abi.SegmentSize
 	case abi.QPTRawPacket:
-		return 3 * abi.MLX5SegmentSize
+		return 3 * mlx5abi.SegmentSize
 	default:
-		return 2 * abi.MLX5SegmentSize
+		return 2 * mlx5abi.SegmentSize
 	}
 }
 
@@ -65,15 +66,15 @@ func headerSize(kind uint8) int {
 func (d *driver) shapeSend(shape *qpShape, kind uint8, asked abi.QPCap) error {
 	header := headerSize(kind)
 	room := min(int(d.limits.MaxSQDescSz), maxSendSize) - header
-	if most := room / abi.MLX5SegmentSize; int(asked.MaxSendSGE) > most {
+	if most := room / mlx5abi.SegmentSize; int(asked.MaxSendSGE) > most {
 		return tooLarge("slices in a send", asked.MaxSendSGE, most)
 	}
 	if most := room - inlinePrefix; int(asked.MaxInlineData) > most {
 		return tooLarge("inline bytes (InlineSize)", asked.MaxInlineData, most)
 	}
-	data := max(int(max(asked.MaxSendSGE, 1))*abi.MLX5SegmentSize, inlinePrefix+int(asked.MaxInlineData))
-	size := roundUp(header+data, abi.MLX5BlockSize)
-	blocks := size / abi.MLX5BlockSize
+	data := max(int(max(asked.MaxSendSGE, 1))*mlx5abi.SegmentSize, inlinePrefix+int(asked.MaxInlineData))
+	size := roundUp(header+data, mlx5abi.BlockSize)
+	blocks := size / mlx5abi.BlockSize
 	if most := min(int(d.limits.MaxSendWQEBB), maxRingSlots) / blocks; int(asked.MaxSendWR) > most {
 		return tooLarge(fmt.Sprintf("sends of %d bytes each (fewer slices or inline bytes make them smaller)", size), asked.MaxSendWR, most)
 	}
@@ -84,15 +85,15 @@ func (d *driver) shapeSend(shape *qpShape, kind uint8, asked abi.QPCap) error {
 }
 
 func (d *driver) shapeRecv(shape *qpShape, asked abi.QPCap) error {
-	if most := int(d.limits.MaxRQDescSz) / abi.MLX5SegmentSize; int(asked.MaxRecvSGE) > most {
+	if most := int(d.limits.MaxRQDescSz) / mlx5abi.SegmentSize; int(asked.MaxRecvSGE) > most {
 		return tooLarge("slices in a receive", asked.MaxRecvSGE, most)
 	}
 	if most := min(int(d.limits.MaxRecvWR), maxRingSlots); int(asked.MaxRecvWR) > most {
 		return tooLarge("receives", asked.MaxRecvWR, most)
 	}
-	shape.recvStride = powerOfTwo(int(asked.MaxRecvSGE)) * abi.MLX5SegmentSize
+	shape.recvStride = powerOfTwo(int(asked.MaxRecvSGE)) * mlx5abi.SegmentSize
 	// The send ring comes next, and must start on a block.
-	shape.recvSlots = max(powerOfTwo(int(asked.MaxRecvWR)), abi.MLX5BlockSize/shape.recvStride)
-	shape.granted.MaxRecvWR, shape.granted.MaxRecvSGE = uint32(shape.recvSlots), uint32(shape.recvStride/abi.MLX5SegmentSize)
+	shape.recvSlots = max(powerOfTwo(int(asked.MaxRecvWR)), mlx5abi.BlockSize/shape.recvStride)
+	shape.granted.MaxRecvWR, shape.granted.MaxRecvSGE = uint32(shape.recvSlots), uint32(shape.recvStride/mlx5abi.SegmentSize)
 	return nil
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/goverbs/goverbs/internal/kernel/abi"
 	"github.com/goverbs/goverbs/internal/kernel/ioctl"
 	"github.com/goverbs/goverbs/internal/provider"
+	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5abi"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
@@ -40,7 +41,7 @@ func (d *driver) CreateSRQ(request ioctl.SRQRequest) (provider.SRQ, error) {
 	if most := min(int(d.limits.MaxSRQRecvWR), maxRingSlots) - 1; int(request.MaxWR) > most {
 		return nil, tooLarge("shared receives", request.MaxWR, most)
 	}
-	if most := int(d.limits.MaxRQDescSz)/abi.MLX5SegmentSize - 1; int(request.MaxSGE) > most {
+	if most := int(d.limits.MaxRQDescSz)/mlx5abi.SegmentSize - 1; int(request.MaxSGE) > most {
 		return nil, tooLarge("slices in a shared receive", request.MaxSGE, most)
 	}
 	s := &srq{
@@ -59,7 +60,7 @@ func (d *driver) CreateSRQ(request ioctl.SRQRequest) (provider.SRQ, error) {
 }
 
 func (s *srq) create(request ioctl.SRQRequest) error {
-	mem, err := mapRing(len(s.slots) * s.stride * abi.MLX5SegmentSize)
+	mem, err := mapRing(len(s.slots) * s.stride * mlx5abi.SegmentSize)
 	if err != nil {
 		return err
 	}
@@ -69,13 +70,13 @@ func (s *srq) create(request ioctl.SRQRequest) error {
 	}
 	// The kernel works out the ring's size from these two.
 	request.MaxWR, request.MaxSGE = uint32(len(s.slots)-1), uint32(s.stride-1)
-	command := abi.MLX5CreateSRQ{BufAddr: abi.Address(mem), DBAddr: s.record.address()}
-	var reply abi.MLX5CreateSRQResp
+	command := mlx5abi.CreateSRQ{BufAddr: abi.Address(mem), DBAddr: s.record.address()}
+	var reply mlx5abi.CreateSRQResp
 	s.handle, err = s.driver.device.CreateSRQ(request, ioctl.Private{In: abi.Bytes(&command), Out: abi.Bytes(&reply)})
 	return ringError(err, mem)
 }
 
-// link makes slot the tail. The first word of an abi.MLX5SRQNextSeg ends with
+// link makes slot the tail. The first word of an mlx5abi.SRQNextSeg ends with
 // the index.
 func (s *srq) link(slot uint16) {
 	s.ring[int(s.tail)*s.stride][0] = words(uint32(slot), 0)
@@ -107,7 +108,7 @@ func (s *srq) takeHead(id uint64) {
 	s.count++
 }
 
-func (s *srq) announce() { storeAfterWrites(&s.record[abi.MLX5RecordRecv], be32(uint32(s.count))) }
+func (s *srq) announce() { storeAfterWrites(&s.record[mlx5abi.RecordRecv], be32(uint32(s.count))) }
 
 // retire frees a slot, if it was posted.
 func (s *srq) retire(slot uint16) (id uint64, ok bool) {

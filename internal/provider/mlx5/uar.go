@@ -9,8 +9,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/goverbs/goverbs/internal/kernel/abi"
 	"github.com/goverbs/goverbs/internal/kernel/ioctl"
+	"github.com/goverbs/goverbs/internal/kernel/trace"
+	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5abi"
 )
 
 // blueFlameRegisters is how many registers a context takes from the card's
@@ -44,7 +45,7 @@ type uarPage struct {
 // tell the kernel which one each queue uses; with static ones it tells us.
 type uars struct {
 	device  *ioctl.Device
-	limits  *abi.MLX5AllocContextResp
+	limits  *mlx5abi.AllocContextResp
 	dynamic bool
 	common  uarPage // for every CQ and, if dynamic, for queue pairs without BlueFlame
 
@@ -58,15 +59,15 @@ type uars struct {
 // static, and how many of those the kernel is to give to one queue pair only.
 func staticRegisters() (total, exclusive uint32) {
 	const shared = 12
-	total = uint32(max(blueFlameRegisters, os.Getpagesize()/abi.MLX5UARSize*abi.MLX5RegistersPerUAR))
+	total = uint32(max(blueFlameRegisters, os.Getpagesize()/mlx5abi.UARSize*mlx5abi.RegistersPerUAR))
 	return total, total - shared
 }
 
-func (u *uars) open(device *ioctl.Device, limits *abi.MLX5AllocContextResp) error {
+func (u *uars) open(device *ioctl.Device, limits *mlx5abi.AllocContextResp) error {
 	u.device, u.limits, u.dynamic = device, limits, limits.TotBFRegs == 0
 	if u.dynamic {
 		var err error
-		u.common, err = u.allocPage(abi.MLX5UARNonCached)
+		u.common, err = u.allocPage(mlx5abi.UARNonCached)
 		return err
 	}
 	size := os.Getpagesize()
@@ -82,7 +83,7 @@ func (u *uars) open(device *ioctl.Device, limits *abi.MLX5AllocContextResp) erro
 }
 
 func (u *uars) registersPerPage() uint32 {
-	return max(u.limits.NumUARsPerPage, 1) * abi.MLX5RegistersPerUAR
+	return max(u.limits.NumUARsPerPage, 1) * mlx5abi.RegistersPerUAR
 }
 
 func (u *uars) allocPage(kind uint64) (uarPage, error) {
@@ -90,10 +91,10 @@ func (u *uars) allocPage(kind uint64) (uarPage, error) {
 	var offset int64
 	var length uint32
 	var err error
-	page.handle, err = u.device.Create(abi.MLX5ObjectUAR, abi.MLX5MethodUARAlloc, abi.MLX5AttrUARHandle, ioctl.Private{},
-		ioctl.In(abi.MLX5AttrUARType, kind), ioctl.Out(abi.MLX5AttrUARMmapOffset, &offset),
-		ioctl.Out(abi.MLX5AttrUARMmapLength, &length), ioctl.Out(abi.MLX5AttrUARPageID, &page.id))
-	ioctl.Trace("UAR_ALLOC", err, "type", kind, "-> handle", page.handle, "page", page.id)
+	page.handle, err = u.device.Create(mlx5abi.ObjectUAR, mlx5abi.MethodUARAlloc, mlx5abi.AttrUARHandle, ioctl.Private{},
+		ioctl.In(mlx5abi.AttrUARType, kind), ioctl.Out(mlx5abi.AttrUARMmapOffset, &offset),
+		ioctl.Out(mlx5abi.AttrUARMmapLength, &length), ioctl.Out(mlx5abi.AttrUARPageID, &page.id))
+	trace.Command("UAR_ALLOC", err, "type", kind, "-> handle", page.handle, "page", page.id)
 	if err != nil {
 		return uarPage{}, err
 	}
@@ -105,15 +106,15 @@ func (u *uars) allocPage(kind uint64) (uarPage, error) {
 }
 
 func (u *uars) destroy(page uarPage) error {
-	err := u.device.Call(abi.MLX5ObjectUAR, abi.MLX5MethodUARDestroy, ioctl.Private{}, ioctl.Ref(abi.MLX5AttrUARHandle, page.handle))
-	ioctl.Trace("UAR_DESTROY", err, page.handle)
+	err := u.device.Call(mlx5abi.ObjectUAR, mlx5abi.MethodUARDestroy, ioctl.Private{}, ioctl.Ref(mlx5abi.AttrUARHandle, page.handle))
+	trace.Command("UAR_DESTROY", err, page.handle)
 	return err
 }
 
 // registerAt returns the nth register of a page.
 func (u *uars) registerAt(page uarPage, n uint32, blueFlame bool) register {
-	uar := n / abi.MLX5RegistersPerUAR
-	at := uar*abi.MLX5UARSize + abi.MLX5SendDoorbells + n%abi.MLX5RegistersPerUAR*u.limits.BFRegSize
+	uar := n / mlx5abi.RegistersPerUAR
+	at := uar*mlx5abi.UARSize + mlx5abi.SendDoorbells + n%mlx5abi.RegistersPerUAR*u.limits.BFRegSize
 	found := register{mem: page.mem[at:], pageID: page.id + uar}
 	if blueFlame {
 		found.half = u.limits.BFRegSize / 2
@@ -127,7 +128,7 @@ func (u *uars) get(wantBlueFlame bool) register {
 	defer u.mu.Unlock()
 	if wantBlueFlame && len(u.free) == 0 && u.allocated < blueFlameRegisters && u.limits.BFRegSize > 0 {
 		// A card that is out of pages still works, a little slower.
-		if page, err := u.allocPage(abi.MLX5UARBlueFlame); err == nil {
+		if page, err := u.allocPage(mlx5abi.UARBlueFlame); err == nil {
 			for n := range u.registersPerPage() {
 				u.free = append(u.free, u.registerAt(page, n, true))
 				u.allocated++
@@ -144,9 +145,9 @@ func (u *uars) get(wantBlueFlame bool) register {
 
 // static returns the register that the kernel chose for a queue pair.
 func (u *uars) static(index uint32) (register, error) {
-	slot := index % abi.MLX5RegisterSlots
-	n := index/abi.MLX5RegisterSlots*abi.MLX5RegistersPerUAR + slot
-	if slot >= abi.MLX5RegistersPerUAR || n >= u.limits.TotBFRegs {
+	slot := index % mlx5abi.RegisterSlots
+	n := index/mlx5abi.RegisterSlots*mlx5abi.RegistersPerUAR + slot
+	if slot >= mlx5abi.RegistersPerUAR || n >= u.limits.TotBFRegs {
 		return register{}, fmt.Errorf("the kernel chose doorbell register %d, which it didn't offer", index)
 	}
 	_, exclusive := staticRegisters()

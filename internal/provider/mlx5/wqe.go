@@ -1,11 +1,11 @@
 package mlx5
 
 import (
-	"github.com/goverbs/goverbs/internal/kernel/abi"
+	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5abi"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
-// segment is 16 bytes of a WQE, laid out as one of abi's MLX5 segments. It is
+// segment is 16 bytes of a WQE, laid out as one of mlx5abi's segments. It is
 // written as two words, which BlueFlame can read back straight from the CPU's
 // store buffer.
 type segment [2]uint64
@@ -14,7 +14,7 @@ type segment [2]uint64
 type block [segmentsPerBlock]segment
 
 const (
-	segmentsPerBlock = abi.MLX5BlockSize / abi.MLX5SegmentSize
+	segmentsPerBlock = mlx5abi.BlockSize / mlx5abi.SegmentSize
 	atomicSize       = 8
 )
 
@@ -24,7 +24,7 @@ func words(first, second uint32) uint64 { return be64(uint64(first)<<32 | uint64
 // setData fills in a data segment. To the card a length of 0 means 2 GiB, so
 // empty slices must be left out.
 func (s *segment) setData(local *work.Local) {
-	s[0], s[1] = words(local.Length&^abi.MLX5InlineSeg, local.Key), be64(local.Addr)
+	s[0], s[1] = words(local.Length&^mlx5abi.InlineSeg, local.Key), be64(local.Addr)
 }
 
 // setScatterList fills in the data segments of a receive.
@@ -37,7 +37,7 @@ func setScatterList(list []segment, locals []work.Local) {
 		}
 	}
 	if used < len(list) {
-		list[used] = segment{words(0, abi.MLX5InvalidLKey), 0}
+		list[used] = segment{words(0, mlx5abi.InvalidLKey), 0}
 	}
 }
 

@@ -8,6 +8,7 @@ import (
 	"github.com/goverbs/goverbs/internal/kernel/abi"
 	"github.com/goverbs/goverbs/internal/kernel/ioctl"
 	"github.com/goverbs/goverbs/internal/provider"
+	"github.com/goverbs/goverbs/internal/provider/rxe/rxeabi"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
@@ -22,7 +23,7 @@ type completionQueue struct {
 }
 
 func (d *driver) CreateCQ(request ioctl.CQRequest) (provider.CQ, error) {
-	var info abi.RXEMapInfo
+	var info rxeabi.MapInfo
 	handle, err := d.device.CreateCQ(request, ioctl.Private{Out: abi.Bytes(&info)})
 	if err != nil {
 		return nil, err
@@ -103,7 +104,7 @@ func (cq *completionQueue) decode(wc *abi.WC, c *work.Completion) (retired int, 
 	}
 	if c.Flags&work.HasImm != 0 {
 		c.Imm = binary.BigEndian.Uint32(wc.Ex[:])
-	} else if wc.WCFlags&abi.RXEWithInvalidate != 0 {
+	} else if wc.WCFlags&rxeabi.WithInvalidate != 0 {
 		c.Flags |= work.HasInvalidate
 		c.Imm = binary.NativeEndian.Uint32(wc.Ex[:])
 	}
@@ -140,7 +141,7 @@ func (cq *completionQueue) Arm(solicitedOnly bool) error {
 
 func (cq *completionQueue) Resize(entries int) error {
 	device := cq.driver.device
-	var info abi.RXEMapInfo
+	var info rxeabi.MapInfo
 	if err := device.ResizeCQ(cq.handle, uint32(entries), ioctl.Private{Out: abi.Bytes(&info)}); err != nil {
 		return err
 	}

@@ -10,6 +10,7 @@ import (
 	"github.com/goverbs/goverbs/internal/kernel/abi"
 	"github.com/goverbs/goverbs/internal/kernel/ioctl"
 	"github.com/goverbs/goverbs/internal/provider"
+	"github.com/goverbs/goverbs/internal/provider/rxe/rxeabi"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
@@ -30,7 +31,7 @@ func (d *driver) CreateQP(request ioctl.QPRequest, sendCQ, recvCQ provider.CQ, _
 	if request.Type != abi.QPTRC && request.Type != abi.QPTUC && request.Type != abi.QPTUD {
 		return nil, errQPType
 	}
-	var rings abi.RXECreateQPResp
+	var rings rxeabi.CreateQPResp
 	reply, err := d.device.CreateQP(request, ioctl.Private{Out: abi.Bytes(&rings)})
 	if errors.Is(err, unix.EINVAL) && request.Cap.MaxInlineData > 0 {
 		return nil, fmt.Errorf("%w: InlineSize %d may be more than the device allows (Soft-RoCE: 512)", err, request.Cap.MaxInlineData)

@@ -13,31 +13,32 @@ import (
 
 	"github.com/goverbs/goverbs/internal/kernel/abi"
 	"github.com/goverbs/goverbs/internal/kernel/ioctl"
+	"github.com/goverbs/goverbs/internal/provider/rxe/rxeabi"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
 var (
-	ringHeaderSize = len(abi.Bytes(&abi.RXEQueue{}))
-	sendHeaderSize = len(abi.Bytes(&abi.RXESendWQE{}))
-	recvHeaderSize = len(abi.Bytes(&abi.RXERecvWQE{}))
-	sgeSize        = len(abi.Bytes(&abi.RXESGE{}))
+	ringHeaderSize = len(abi.Bytes(&rxeabi.Queue{}))
+	sendHeaderSize = len(abi.Bytes(&rxeabi.SendWQE{}))
+	recvHeaderSize = len(abi.Bytes(&rxeabi.RecvWQE{}))
+	sgeSize        = len(abi.Bytes(&rxeabi.SGE{}))
 )
 
 // ring is a mapped queue. Indices are kept masked, so it holds mask entries.
 type ring struct {
 	mem    []byte
-	header *abi.RXEQueue
+	header *rxeabi.Queue
 	shift  uint32
 	mask   uint32
 }
 
 // mapRing maps a ring that must have room for count slots of slotSize bytes.
-func mapRing(device *ioctl.Device, info abi.RXEMapInfo, count, slotSize int) (ring, error) {
+func mapRing(device *ioctl.Device, info rxeabi.MapInfo, count, slotSize int) (ring, error) {
 	mem, err := device.Mmap(int64(info.Offset), int(info.Size), unix.PROT_READ|unix.PROT_WRITE)
 	if err != nil {
 		return ring{}, fmt.Errorf("map a ring of %d bytes: %w", info.Size, err)
 	}
-	header := abi.At[abi.RXEQueue](mem, 0)
+	header := abi.At[rxeabi.Queue](mem, 0)
 	r := ring{mem: mem, header: header, shift: header.Log2ElemSize, mask: header.IndexMask}
 	if int(r.mask) < count || 1<<r.shift < slotSize || ringHeaderSize+(int(r.mask)+1)<<r.shift > len(mem) {
 		err := fmt.Errorf("the kernel's ring has %d slots of %d bytes in %d bytes, where %d of %d are needed",
@@ -67,22 +68,22 @@ func (r *ring) produced(index uint32)    { atomic.StoreUint32(&r.header.Producer
 func (r *ring) consumed(index uint32)    { atomic.StoreUint32(&r.header.ConsumerIndex, index) }
 
 // putList writes a scatter or gather list after a slot's header.
-func putList(dma *abi.RXEDMA, body []byte, list []work.Local) {
+func putList(dma *rxeabi.DMA, body []byte, list []work.Local) {
 	var count, length uint32
 	for _, local := range list {
 		if local.Length == 0 {
 			continue // the kernel would check its key
 		}
-		*abi.At[abi.RXESGE](body, int(count)*sgeSize) = abi.RXESGE{Addr: local.Addr, Length: local.Length, LKey: local.Key}
+		*abi.At[rxeabi.SGE](body, int(count)*sgeSize) = rxeabi.SGE{Addr: local.Addr, Length: local.Length, LKey: local.Key}
 		count++
 		length += local.Length
 	}
-	*dma = abi.RXEDMA{Length: length, Resid: length, NumSGE: count}
+	*dma = rxeabi.DMA{Length: length, Resid: length, NumSGE: count}
 }
 
 func (r *ring) putRecv(index uint32, token token, list []work.Local) {
 	slot := r.slot(index)
-	wqe := abi.At[abi.RXERecvWQE](slot, 0)
+	wqe := abi.At[rxeabi.RecvWQE](slot, 0)
 	wqe.WRID = uint64(token)
 	putList(&wqe.DMA, slot[recvHeaderSize:], list)
 }

@@ -11,6 +11,7 @@ import (
 	"github.com/goverbs/goverbs/internal/kernel/abi"
 	"github.com/goverbs/goverbs/internal/kernel/ioctl"
 	"github.com/goverbs/goverbs/internal/provider"
+	"github.com/goverbs/goverbs/internal/provider/rxe/rxeabi"
 )
 
 type driver struct {
@@ -31,7 +32,7 @@ var errQPType = fmt.Errorf("rxe has only RC, UC and UD queue pairs: %w", errors.
 func (d *driver) AllocPD() (uint32, error) { return d.device.AllocPD(ioctl.Private{}) }
 
 func (d *driver) CreateAH(pd uint32, path abi.AHAttr, _ bool) (handle uint32, route [48]byte, err error) {
-	var reply abi.RXECreateAHResp
+	var reply rxeabi.CreateAHResp
 	handle, err = d.device.CreateAH(pd, path, ioctl.Private{Out: abi.Bytes(&reply)})
 	binary.NativeEndian.PutUint32(route[:], reply.AHNum)
 	return handle, route, err

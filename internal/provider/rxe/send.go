@@ -6,6 +6,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/kernel/abi"
 	"github.com/goverbs/goverbs/internal/provider"
+	"github.com/goverbs/goverbs/internal/provider/rxe/rxeabi"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
@@ -33,7 +34,7 @@ func (qp *queuePair) PostSend(requests []work.Send) (int, error) {
 			if length := uint32(len(request.Inline)); length > 0 {
 				copy(body, request.Inline)
 				wqe.WR.SendFlags |= abi.SendInline
-				wqe.DMA = abi.RXEDMA{Length: length, Resid: length, NumSGE: 1}
+				wqe.DMA = rxeabi.DMA{Length: length, Resid: length, NumSGE: 1}
 			} else {
 				putList(&wqe.DMA, body, request.Local)
 			}
@@ -56,7 +57,7 @@ func (qp *queuePair) PostBind(request provider.Bind) error {
 	}
 	index, sequence := qp.nextSend()
 	wqe, _ := qp.startSend(index, sequence, entry{request.ID, work.OpBind, index}, request.Flags)
-	*abi.At[abi.RXEBind](wqe.WR.WR[:], 0) = abi.RXEBind{
+	*abi.At[rxeabi.Bind](wqe.WR.WR[:], 0) = rxeabi.Bind{
 		Addr: request.Range.Addr, Length: uint64(request.Range.Length), MRLKey: request.Range.Key,
 		MWRKey: request.OldKey, RKey: request.NewKey, Access: request.Access,
 	}
@@ -72,10 +73,10 @@ func (qp *queuePair) nextSend() (index, sequence uint32) {
 }
 
 // startSend clears a slot, in which the kernel keeps state, and begins a request.
-func (qp *queuePair) startSend(index, sequence uint32, e entry, flags work.Flags) (wqe *abi.RXESendWQE, body []byte) {
+func (qp *queuePair) startSend(index, sequence uint32, e entry, flags work.Flags) (wqe *rxeabi.SendWQE, body []byte) {
 	slot := qp.sendRing.slot(index)
-	wqe = abi.At[abi.RXESendWQE](slot, 0)
-	*wqe = abi.RXESendWQE{}
+	wqe = abi.At[rxeabi.SendWQE](slot, 0)
+	*wqe = rxeabi.SendWQE{}
 	qp.backlog += requestWeight
 	wqe.WR.WRID = uint64(qp.sends.note(sequence, e))
 	wqe.WR.Opcode = opcodes[e.op]
@@ -83,24 +84,24 @@ func (qp *queuePair) startSend(index, sequence uint32, e entry, flags work.Flags
 	return wqe, slot[sendHeaderSize:]
 }
 
-func putArguments(wqe *abi.RXESendWQE, request *work.Send) {
+func putArguments(wqe *rxeabi.SendWQE, request *work.Send) {
 	arguments, remote := wqe.WR.WR[:], request.Remote
 	binary.BigEndian.PutUint32(wqe.WR.Ex[:], request.Imm)
 	wqe.IOVA = remote.Addr
 	switch request.Op {
 	case work.OpWrite, work.OpWriteImm, work.OpRead:
-		*abi.At[abi.RXERDMA](arguments, 0) = abi.RXERDMA{RemoteAddr: remote.Addr, RKey: remote.Key}
+		*abi.At[rxeabi.RDMA](arguments, 0) = rxeabi.RDMA{RemoteAddr: remote.Addr, RKey: remote.Key}
 	case work.OpCompareSwap:
-		*abi.At[abi.RXEAtomic](arguments, 0) = abi.RXEAtomic{
+		*abi.At[rxeabi.Atomic](arguments, 0) = rxeabi.Atomic{
 			RemoteAddr: remote.Addr, RKey: remote.Key, CompareAdd: request.Compare, Swap: request.Operand,
 		}
 	case work.OpFetchAdd:
-		*abi.At[abi.RXEAtomic](arguments, 0) = abi.RXEAtomic{RemoteAddr: remote.Addr, RKey: remote.Key, CompareAdd: request.Operand}
+		*abi.At[rxeabi.Atomic](arguments, 0) = rxeabi.Atomic{RemoteAddr: remote.Addr, RKey: remote.Key, CompareAdd: request.Operand}
 	case work.OpSendInvalidate, work.OpInvalidate:
 		binary.NativeEndian.PutUint32(wqe.WR.Ex[:], remote.Key)
 	default:
 		if dest := request.Dest; dest != nil {
-			ud := abi.At[abi.RXEUD](arguments, 0)
+			ud := abi.At[rxeabi.UD](arguments, 0)
 			ud.RemoteQPN, ud.RemoteQKey, ud.AHNum = dest.QPN, dest.QKey, binary.NativeEndian.Uint32(dest.Route[:])
 		}
 	}
@@ -110,7 +111,7 @@ func putArguments(wqe *abi.RXESendWQE, request *work.Send) {
 // When a response comes out of turn in the midst of one, such as the refusal of
 // a retry, rxe fails the queue pair but leaves the Read's status at success.
 func (qp *queuePair) readFellShort(slot uint32) bool {
-	return abi.At[abi.RXESendWQE](qp.sendRing.slot(slot), 0).DMA.Resid != 0
+	return abi.At[rxeabi.SendWQE](qp.sendRing.slot(slot), 0).DMA.Resid != 0
 }
 
 // publish hands the slots before index to the kernel.

@@ -8,6 +8,7 @@ import (
 	"github.com/goverbs/goverbs/internal/kernel/abi"
 	"github.com/goverbs/goverbs/internal/kernel/ioctl"
 	"github.com/goverbs/goverbs/internal/provider"
+	"github.com/goverbs/goverbs/internal/provider/rxe/rxeabi"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
@@ -32,7 +33,7 @@ type sharedPlace struct {
 }
 
 func (d *driver) CreateSRQ(request ioctl.SRQRequest) (provider.SRQ, error) {
-	var reply abi.RXECreateSRQResp
+	var reply rxeabi.CreateSRQResp
 	handle, err := d.device.CreateSRQ(request, ioctl.Private{Out: abi.Bytes(&reply)})
 	if err != nil {
 		return nil, err
@@ -93,11 +94,11 @@ func (srq *sharedQueue) retire(place uint32) (request entry, known bool) {
 func (srq *sharedQueue) Resize(depth int) error {
 	device := srq.driver.device
 	// This reply alone goes to an address inside the request.
-	info := new(abi.RXEMapInfo)
+	info := new(rxeabi.MapInfo)
 	var pinner runtime.Pinner
 	pinner.Pin(info)
 	defer pinner.Unpin()
-	private := &abi.RXEModifySRQ{MmapInfoAddr: abi.Address(abi.Bytes(info))}
+	private := &rxeabi.ModifySRQ{MmapInfoAddr: abi.Address(abi.Bytes(info))}
 	request := abi.ModifySRQ{SRQHandle: srq.handle, AttrMask: abi.SRQMaxWR, MaxWR: uint32(depth)}
 	if err := device.ModifySRQ(request, ioctl.Private{In: abi.Bytes(private)}); err != nil {
 		return err
@@ -112,7 +113,7 @@ func (srq *sharedQueue) Resize(depth int) error {
 func (srq *sharedQueue) SetLimit(limit int) error {
 	request := abi.ModifySRQ{SRQHandle: srq.handle, AttrMask: abi.SRQLimit, SRQLimit: uint32(limit)}
 	// rxe insists on its part of the request, although only a resize uses it.
-	return srq.driver.device.ModifySRQ(request, ioctl.Private{In: abi.Bytes(&abi.RXEModifySRQ{})})
+	return srq.driver.device.ModifySRQ(request, ioctl.Private{In: abi.Bytes(&rxeabi.ModifySRQ{})})
 }
 
 func (srq *sharedQueue) Close() error {

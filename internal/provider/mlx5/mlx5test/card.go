@@ -20,6 +20,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/kernel/abi"
 	"github.com/goverbs/goverbs/internal/kernel/ioctl"
+	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5abi"
 )
 
 // Config describes a card. The zero value is a ConnectX-5 on RoCE under Linux 6.12.
@@ -192,7 +193,7 @@ func (c *Card) CompleteAhead(qpn uint32, count int) {
 	defer c.mu.Unlock()
 	q := c.qps[qpn]
 	for range count {
-		q.sendCQ.push(q.entry(abi.MLX5CQEReq, q.sendNext, abi.MLX5OpSend), false)
+		q.sendCQ.push(q.entry(mlx5abi.CQEReq, q.sendNext, mlx5abi.OpSend), false)
 		q.sendNext++
 	}
 }

@@ -5,6 +5,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/kernel/abi"
 	"github.com/goverbs/goverbs/internal/kernel/ioctl"
+	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5abi"
 )
 
 // command reads and answers an ioctl.
@@ -96,10 +97,10 @@ func (c *context) runMethod(cmd command) error {
 		}
 		c.async = file
 		cmd.setNew(abi.AttrAsyncEventAllocFDHandle, uint32(reader))
-	case method{abi.MLX5ObjectUAR, abi.MLX5MethodUARAlloc}:
+	case method{mlx5abi.ObjectUAR, mlx5abi.MethodUARAlloc}:
 		return c.allocUAR(cmd)
-	case method{abi.MLX5ObjectUAR, abi.MLX5MethodUARDestroy}:
-		return c.destroy(cmd.ref(abi.MLX5AttrUARHandle))
+	case method{mlx5abi.ObjectUAR, mlx5abi.MethodUARDestroy}:
+		return c.destroy(cmd.ref(mlx5abi.AttrUARHandle))
 	case method{abi.ObjectCQ, abi.MethodCQCreate}:
 		return c.createCQ(cmd)
 	case method{abi.ObjectSRQ, abi.MethodSRQCreate}:

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/internal/kernel/abi"
+	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5abi"
 )
 
 var noDeadline time.Time
@@ -23,7 +24,7 @@ func (q *qp) peer() *qp {
 
 func (q *qp) sendConnected(w *wqe) outcome {
 	peer := q.peer()
-	needsReceive := w.opcode != abi.MLX5OpRDMAWrite && w.opcode != abi.MLX5OpRDMARead && !w.isAtomic()
+	needsReceive := w.opcode != mlx5abi.OpRDMAWrite && w.opcode != mlx5abi.OpRDMARead && !w.isAtomic()
 	ready := peer != nil && (!needsReceive || peer.hasReceive())
 	switch {
 	case q.kind == abi.QPTUC:
@@ -33,10 +34,10 @@ func (q *qp) sendConnected(w *wqe) outcome {
 		return success
 	case peer == nil:
 		wait := 4096 * time.Nanosecond << q.attr.Timeout
-		return q.retry(q.attr.Timeout == 0, wait*time.Duration(q.attr.RetryCnt+1), abi.MLX5SyndromeRetryExc)
+		return q.retry(q.attr.Timeout == 0, wait*time.Duration(q.attr.RetryCnt+1), mlx5abi.SyndromeRetryExc)
 	case !ready:
 		const endless = 7
-		return q.retry(q.attr.RNRRetry == endless, rnrDelay(peer.attr.MinRNRTimer)*time.Duration(q.attr.RNRRetry), abi.MLX5SyndromeRNRRetryExc)
+		return q.retry(q.attr.RNRRetry == endless, rnrDelay(peer.attr.MinRNRTimer)*time.Duration(q.attr.RNRRetry), mlx5abi.SyndromeRNRRetryExc)
 	}
 	q.attr.SQPSN, peer.attr.RQPSN = (q.attr.SQPSN+1)&mask24, (peer.attr.RQPSN+1)&mask24
 	return peer.respond(w)
@@ -74,51 +75,51 @@ func (q *qp) respond(w *wqe) outcome {
 			return result
 		}
 		transfer(buffers{target}, w.data)
-		if w.opcode == abi.MLX5OpRDMAWriteImm {
-			q.receive(abi.MLX5CQERespWrImm, nil, w.solicit, func(entry *abi.MLX5CQE) {
+		if w.opcode == mlx5abi.OpRDMAWriteImm {
+			q.receive(mlx5abi.CQERespWrImm, nil, w.solicit, func(entry *mlx5abi.CQE) {
 				entry.ByteCnt.Set(uint32(len(target)))
 				entry.ImmInvalPKey.Set(w.imm)
 			})
 		}
 		return success
-	case w.opcode == abi.MLX5OpRDMARead:
+	case w.opcode == mlx5abi.OpRDMARead:
 		source, result := q.target(w, remoteRead)
 		transfer(w.data, buffers{source})
 		return result
 	case w.isAtomic():
 		return q.runAtomic(w)
-	case w.opcode == abi.MLX5OpSendInval: // no key here is a window's
-		return q.refuse(abi.MLX5SyndromeRemoteAccess, eventAccessError)
+	case w.opcode == mlx5abi.OpSendInval: // no key here is a window's
+		return q.refuse(mlx5abi.SyndromeRemoteAccess, eventAccessError)
 	}
 	// On RoCE a card sets the GRH bits for every receive, with no header in the buffer.
-	switch q.receive(receiveKind(w), w.data, w.solicit, func(entry *abi.MLX5CQE) {
+	switch q.receive(receiveKind(w), w.data, w.solicit, func(entry *mlx5abi.CQE) {
 		entry.ImmInvalPKey.Set(w.imm)
 		entry.FlagsRQPN.Set(hasGRH)
 	}) {
 	case success:
 		return success
-	case abi.MLX5SyndromeLocalLength:
-		return abi.MLX5SyndromeRemoteInvalReq
+	case mlx5abi.SyndromeLocalLength:
+		return mlx5abi.SyndromeRemoteInvalReq
 	default:
-		return abi.MLX5SyndromeRemoteOp
+		return mlx5abi.SyndromeRemoteOp
 	}
 }
 
 func receiveKind(w *wqe) uint8 {
-	if w.opcode == abi.MLX5OpSendImm {
-		return abi.MLX5CQERespSendImm
+	if w.opcode == mlx5abi.OpSendImm {
+		return mlx5abi.CQERespSendImm
 	}
-	return abi.MLX5CQERespSend
+	return mlx5abi.CQERespSend
 }
 
 // target returns the memory that a remote operation names. An empty one needs no key.
 func (q *qp) target(w *wqe, access uint32) ([]byte, outcome) {
 	if q.attr.QPAccessFlags&access == 0 || access != remoteWrite && q.attr.MaxDestRdAtomic == 0 {
-		return nil, q.refuse(abi.MLX5SyndromeRemoteInvalReq, eventInvalidRequest)
+		return nil, q.refuse(mlx5abi.SyndromeRemoteInvalReq, eventInvalidRequest)
 	}
 	mem, ok := q.card.resolve(q.pd, w.remote.RKey.Get(), w.remote.RAddr.Get(), w.data.length(), access)
 	if !ok && w.data.length() > 0 {
-		return nil, q.refuse(abi.MLX5SyndromeRemoteAccess, eventAccessError)
+		return nil, q.refuse(mlx5abi.SyndromeRemoteAccess, eventAccessError)
 	}
 	return mem, success
 }
@@ -134,7 +135,7 @@ func (q *qp) refuse(syndrome outcome, event uint32) outcome {
 
 func (q *qp) runAtomic(w *wqe) outcome {
 	if w.remote.RAddr.Get()%8 != 0 {
-		return q.refuse(abi.MLX5SyndromeRemoteInvalReq, eventInvalidRequest)
+		return q.refuse(mlx5abi.SyndromeRemoteInvalReq, eventInvalidRequest)
 	}
 	word, result := q.target(w, remoteAtomic)
 	if result != success {
@@ -143,7 +144,7 @@ func (q *qp) runAtomic(w *wqe) outcome {
 	old := make([]byte, 8)
 	move(old, word)
 	switch value := binary.NativeEndian.Uint64(old); {
-	case w.opcode == abi.MLX5OpAtomicFA:
+	case w.opcode == mlx5abi.OpAtomicFA:
 		move(word, binary.NativeEndian.AppendUint64(nil, value+w.atomic.SwapAdd.Get()))
 	case value == w.atomic.Compare.Get():
 		move(word, binary.NativeEndian.AppendUint64(nil, w.atomic.SwapAdd.Get()))

@@ -7,6 +7,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/goverbs/goverbs/internal/kernel/abi"
+	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5abi"
 )
 
 const hasGRH = 2 << 28 // in MLX5CQE.FlagsRQPN
@@ -39,7 +40,7 @@ func (c *context) createAH(cmd command, request abi.CreateAH) (uint32, error) {
 	if err := c.card.route(path.IsGlobal, path.GRH.SGIDIndex, path.GRH.DGID); err != nil {
 		return 0, err
 	}
-	output(cmd, abi.AttrUHWOut, abi.MLX5CreateAHResp{ResponseLength: replySize, DMAC: [6]byte(c.card.MAC)})
+	output(cmd, abi.AttrUHWOut, mlx5abi.CreateAHResp{ResponseLength: replySize, DMAC: [6]byte(c.card.MAC)})
 	owner.users++
 	return c.add(&ah{owner}), nil
 }
@@ -51,7 +52,7 @@ func (a *ah) destroy(*context) error {
 
 func (q *qp) sendDatagram(w *wqe) outcome {
 	if w.data.length() > mtu {
-		return abi.MLX5SyndromeLocalLength
+		return mlx5abi.SyndromeLocalLength
 	}
 	card, address := q.card, &w.address
 	qpn := address.DQPDCT.Get() & mask24
@@ -71,7 +72,7 @@ func (q *qp) sendDatagram(w *wqe) outcome {
 
 func (q *qp) deliverDatagram(peer *qp, w *wqe) {
 	header, present := q.card.routingHeader(&w.address)
-	peer.receive(receiveKind(w), append(buffers{header}, w.data...), w.solicit, func(entry *abi.MLX5CQE) {
+	peer.receive(receiveKind(w), append(buffers{header}, w.data...), w.solicit, func(entry *mlx5abi.CQE) {
 		sender := q.number
 		if present {
 			sender |= hasGRH
@@ -87,7 +88,7 @@ func (q *qp) deliverDatagram(peer *qp, w *wqe) {
 
 // routingHeader returns the 40 bytes that precede a datagram: a GRH, or on RoCE
 // v2 an IPv4 header at the end.
-func (c *Card) routingHeader(address *abi.MLX5AV) (header []byte, present bool) {
+func (c *Card) routingHeader(address *mlx5abi.AV) (header []byte, present bool) {
 	header, source := make([]byte, 40), c.gid()
 	if c.config.InfiniBand {
 		const baseTransport = 0x1b
@@ -95,7 +96,7 @@ func (c *Card) routingHeader(address *abi.MLX5AV) (header []byte, present bool) 
 		header[6], header[7] = baseTransport, address.HopLimit
 		copy(header[8:], source[:])
 		copy(header[24:], address.RGID[:])
-		return header, address.GRHGIDFl.Get()&abi.MLX5AVHasGRH != 0
+		return header, address.GRHGIDFl.Get()&mlx5abi.AVHasGRH != 0
 	}
 	ip := header[20:]
 	ip[0], ip[1], ip[8], ip[9] = 0x45, address.TClass, address.HopLimit, unix.IPPROTO_UDP

@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/goverbs/goverbs/internal/kernel/abi"
+	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5abi"
 )
 
 type flow struct {
@@ -134,15 +135,15 @@ func (c *Card) steer(frame []byte) bool {
 		return false
 	}
 	c.stats.Delivered++
-	q.receive(abi.MLX5CQERespSend, buffers{frame}, false, func(entry *abi.MLX5CQE) {
+	q.receive(mlx5abi.CQERespSend, buffers{frame}, false, func(entry *mlx5abi.CQE) {
 		if found.filters[abi.FlowSpecIPv4] != nil {
-			entry.L4HdrTypeEtc = abi.MLX5CQEL3IPv4 << 2
+			entry.L4HdrTypeEtc = mlx5abi.CQEL3IPv4 << 2
 		}
 		if found.ipOK {
-			entry.HdsIPExt |= abi.MLX5CQEL3OK
+			entry.HdsIPExt |= mlx5abi.CQEL3OK
 		}
 		if found.l4OK {
-			entry.HdsIPExt |= abi.MLX5CQEL4OK
+			entry.HdsIPExt |= mlx5abi.CQEL4OK
 		}
 	})
 	return true

@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/goverbs/goverbs/internal/kernel/abi"
+	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5abi"
 )
 
 // memoryAt is the card's DMA: it reaches this process's memory by address alone.
@@ -136,7 +137,7 @@ func (c *Card) resolve(owner *pd, key uint32, address uint64, length int, access
 }
 
 // resolveData is resolve for a data segment.
-func (c *Card) resolveData(owner *pd, data *abi.MLX5DataSeg, access uint32) ([]byte, bool) {
+func (c *Card) resolveData(owner *pd, data *mlx5abi.DataSeg, access uint32) ([]byte, bool) {
 	length := int(data.ByteCount.Get())
 	if length == 0 {
 		length = 1 << 31

@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/goverbs/goverbs/internal/kernel/abi"
+	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5abi"
 )
 
 type qp struct {
@@ -37,7 +38,7 @@ type qp struct {
 
 // checkCreateQP follows mlx5_ib_create_qp and all that it calls, as far as
 // pinning memory.
-func (c *context) checkCreateQP(cmd command, kind uint8, request *abi.MLX5CreateQP) error {
+func (c *context) checkCreateQP(cmd command, kind uint8, request *mlx5abi.CreateQP) error {
 	const shortest, reservedFrom = 48, 54
 	private, capacity := cmd.data(abi.AttrUHWIn), input[abi.QPCap](cmd, abi.AttrCreateQPCap)
 	hasRecvQueue := capacity.MaxRecvWR > 0 && cmd.Attr(abi.AttrCreateQPSRQHandle) == nil
@@ -49,21 +50,21 @@ func (c *context) checkCreateQP(cmd command, kind uint8, request *abi.MLX5Create
 		raw && !c.userIndexes,                                       // check_valid_flow
 		len(private) < shortest,                                     // process_udata_size
 		!allZero(private[min(reservedFrom, len(private)):]),         // check_ucmd_data
-		request.Flags&^abi.MLX5QPFlagUARPageIndex != 0,              // process_vendor_flags, for this card
-		c.userIndexes && request.UIdx >= abi.MLX5NoUserIndex,        // get_qp_user_index
-		!c.userIndexes && request.UIdx != abi.MLX5NoUserIndex,       // the same
+		request.Flags&^mlx5abi.QPFlagUARPageIndex != 0,              // process_vendor_flags, for this card
+		c.userIndexes && request.UIdx >= mlx5abi.NoUserIndex,        // get_qp_user_index
+		!c.userIndexes && request.UIdx != mlx5abi.NoUserIndex,       // the same
 		capacity.MaxRecvWR > maxRing,                                // set_rq_size
 		!hasRecvQueue && request.RQWQECount|request.RQWQEShift != 0, // create_user_qp
 		request.SQWQECount > maxRing,                                // the same
 		request.SQWQECount&(request.SQWQECount-1) != 0,              // set_user_buf_size
-		c.dynamic && request.Flags&abi.MLX5QPFlagUARPageIndex == 0,  // alloc_bfreg
+		c.dynamic && request.Flags&mlx5abi.QPFlagUARPageIndex == 0,  // alloc_bfreg
 		raw && request.SQWQECount|request.RQWQECount == 0,           // create_raw_packet_qp
 		// The kernel leaves the rest to the firmware.
 		raw && c.card.config.InfiniBand,
-		request.Flags&abi.MLX5QPFlagUARPageIndex != 0 && !c.owns(request.BFRegIndex),
+		request.Flags&mlx5abi.QPFlagUARPageIndex != 0 && !c.owns(request.BFRegIndex),
 		hasRecvQueue && (request.RQWQEShift < 4 || uint64(1)<<min(request.RQWQEShift, 32) > maxRecvWQE),
 		hasRecvQueue && (request.RQWQECount > maxRing || powerOfTwo(request.RQWQECount) != uint64(request.RQWQECount)),
-		!raw && request.SQWQECount > 0 && request.RQWQECount<<request.RQWQEShift%abi.MLX5BlockSize != 0,
+		!raw && request.SQWQECount > 0 && request.RQWQECount<<request.RQWQEShift%mlx5abi.BlockSize != 0,
 	} {
 		if refused {
 			return unix.EINVAL
@@ -73,7 +74,7 @@ func (c *context) checkCreateQP(cmd command, kind uint8, request *abi.MLX5Create
 }
 
 func (c *context) createQP(cmd command) error {
-	request := input[abi.MLX5CreateQP](cmd, abi.AttrUHWIn)
+	request := input[mlx5abi.CreateQP](cmd, abi.AttrUHWIn)
 	q := &qp{
 		card: c.card, context: c, kind: input[uint8](cmd, abi.AttrCreateQPType), userIndex: request.UIdx,
 		userHandle: input[uint64](cmd, abi.AttrCreateQPUserHandle), uar: request.BFRegIndex, register: -1,
@@ -96,12 +97,12 @@ func (c *context) createQP(cmd command) error {
 			c.card.fault("two queue pairs have the user index %d", q.userIndex)
 		}
 	}
-	reply := abi.MLX5CreateQPResp{BFRegIndex: 1 << 31}
-	if request.Flags&abi.MLX5QPFlagUARPageIndex == 0 {
+	reply := mlx5abi.CreateQPResp{BFRegIndex: 1 << 31}
+	if request.Flags&mlx5abi.QPFlagUARPageIndex == 0 {
 		q.register = c.chooseRegister()
-		uar := q.register / abi.MLX5RegistersPerUAR
+		uar := q.register / mlx5abi.RegistersPerUAR
 		q.uar = c.pages[uar/uarsPerPage()].firstID + uint32(uar%uarsPerPage())
-		reply.BFRegIndex = uint32(uar*abi.MLX5RegisterSlots + q.register%abi.MLX5RegistersPerUAR)
+		reply.BFRegIndex = uint32(uar*mlx5abi.RegisterSlots + q.register%mlx5abi.RegistersPerUAR)
 	}
 	q.number = c.card.newNumber()
 	c.card.qps[q.number], c.records[q.record] = q, true
@@ -113,8 +114,8 @@ func (c *context) createQP(cmd command) error {
 	return nil
 }
 
-func (q *qp) pinRings(request *abi.MLX5CreateQP) error {
-	recvSize, sendSize := uint64(request.RQWQECount)<<request.RQWQEShift, uint64(request.SQWQECount)*abi.MLX5BlockSize
+func (q *qp) pinRings(request *mlx5abi.CreateQP) error {
+	recvSize, sendSize := uint64(request.RQWQECount)<<request.RQWQEShift, uint64(request.SQWQECount)*mlx5abi.BlockSize
 	q.recvStride = 1 << request.RQWQEShift
 	var recvErr, sendErr, recordErr error
 	if recvSize > 0 {
@@ -221,9 +222,9 @@ func (c *context) modifyQP(request abi.ModifyQP) error {
 		q.attr, q.sendNext, q.sendEnd, q.recvNext, q.giveUp = abi.QueryQPResp{}, 0, 0, 0, time.Time{}
 	case to == abi.QPSErr:
 		q.fail()
-	case attr.QPState == abi.QPSReset && q.record.load(abi.MLX5RecordSend)|q.record.load(abi.MLX5RecordRecv) != 0:
+	case attr.QPState == abi.QPSReset && q.record.load(mlx5abi.RecordSend)|q.record.load(mlx5abi.RecordRecv) != 0:
 		c.card.fault("QP %#x left RESET with work in its record", q.number)
-	case attr.QPState == abi.QPSInit && q.kind == abi.QPTRawPacket && q.record.load(abi.MLX5RecordRecv) != 0:
+	case attr.QPState == abi.QPSInit && q.kind == abi.QPTRawPacket && q.record.load(mlx5abi.RecordRecv) != 0:
 		c.card.fault("raw packet QP %#x had receives in its record before RTR", q.number)
 	}
 	attr.QPState = to
@@ -260,11 +261,11 @@ func (c *context) setMember(request abi.Mcast, member bool) error {
 }
 
 // entry starts a CQE.
-func (q *qp) entry(kind uint8, counter uint16, opcode uint8) abi.MLX5CQE {
-	entry := abi.MLX5CQE{OpOwn: kind << 4}
+func (q *qp) entry(kind uint8, counter uint16, opcode uint8) mlx5abi.CQE {
+	entry := mlx5abi.CQE{OpOwn: kind << 4}
 	entry.WQECounter.Set(counter)
 	entry.SopDropQPN.Set(uint32(opcode)<<24 | q.number)
-	receive := kind != abi.MLX5CQEReq && kind != abi.MLX5CQEReqErr
+	receive := kind != mlx5abi.CQEReq && kind != mlx5abi.CQEReqErr
 	switch {
 	case q.context.userIndexes:
 		entry.SRQNUIdx.Set(q.userIndex)
@@ -280,9 +281,9 @@ func (q *qp) entry(kind uint8, counter uint16, opcode uint8) abi.MLX5CQE {
 // VendorError is the vendor's syndrome in every failed CQE.
 const VendorError = 0x87
 
-func (q *qp) failure(kind uint8, counter uint16, syndrome uint8) abi.MLX5CQE {
+func (q *qp) failure(kind uint8, counter uint16, syndrome uint8) mlx5abi.CQE {
 	entry := q.entry(kind, counter, 0)
-	failure := abi.At[abi.MLX5ErrCQE](abi.Bytes(&entry), 0)
+	failure := abi.At[mlx5abi.ErrCQE](abi.Bytes(&entry), 0)
 	failure.Syndrome, failure.VendorErrSynd = syndrome, VendorError
 	return entry
 }

@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/goverbs/goverbs/internal/kernel/abi"
+	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5abi"
 )
 
 // An outcome is the syndrome of a send, or one of these.
@@ -21,26 +22,26 @@ type wqe struct {
 	signaled bool
 	solicit  bool
 	imm      uint32
-	remote   abi.MLX5RaddrSeg
-	atomic   abi.MLX5AtomicSeg
-	address  abi.MLX5AV
+	remote   mlx5abi.RaddrSeg
+	atomic   mlx5abi.AtomicSeg
+	address  mlx5abi.AV
 	data     buffers
 }
 
 func (w *wqe) isAtomic() bool {
-	return w.opcode == abi.MLX5OpAtomicCS || w.opcode == abi.MLX5OpAtomicFA
+	return w.opcode == mlx5abi.OpAtomicCS || w.opcode == mlx5abi.OpAtomicFA
 }
 func (w *wqe) isWrite() bool {
-	return w.opcode == abi.MLX5OpRDMAWrite || w.opcode == abi.MLX5OpRDMAWriteImm
+	return w.opcode == mlx5abi.OpRDMAWrite || w.opcode == mlx5abi.OpRDMAWriteImm
 }
 
 var opcodesOfKind = map[uint8][]uint8{
-	abi.QPTRawPacket: {abi.MLX5OpSend},
-	abi.QPTUD:        {abi.MLX5OpSend, abi.MLX5OpSendImm},
-	abi.QPTUC:        {abi.MLX5OpSend, abi.MLX5OpSendImm, abi.MLX5OpRDMAWrite, abi.MLX5OpRDMAWriteImm},
+	abi.QPTRawPacket: {mlx5abi.OpSend},
+	abi.QPTUD:        {mlx5abi.OpSend, mlx5abi.OpSendImm},
+	abi.QPTUC:        {mlx5abi.OpSend, mlx5abi.OpSendImm, mlx5abi.OpRDMAWrite, mlx5abi.OpRDMAWriteImm},
 	abi.QPTRC: {
-		abi.MLX5OpSend, abi.MLX5OpSendImm, abi.MLX5OpSendInval, abi.MLX5OpRDMAWrite, abi.MLX5OpRDMAWriteImm,
-		abi.MLX5OpRDMARead, abi.MLX5OpAtomicCS, abi.MLX5OpAtomicFA,
+		mlx5abi.OpSend, mlx5abi.OpSendImm, mlx5abi.OpSendInval, mlx5abi.OpRDMAWrite, mlx5abi.OpRDMAWriteImm,
+		mlx5abi.OpRDMARead, mlx5abi.OpAtomicCS, mlx5abi.OpAtomicFA,
 	},
 }
 
@@ -54,7 +55,7 @@ func (q *qp) runSends() (worked bool) {
 			return true
 		}
 		if q.attr.QPState != abi.QPSRTS {
-			result = abi.MLX5SyndromeFlush
+			result = mlx5abi.SyndromeFlush
 		} else if result == success {
 			result = q.execute(&w)
 		}
@@ -85,7 +86,7 @@ func (q *qp) execute(w *wqe) outcome {
 func (q *qp) finish(w *wqe, result outcome) {
 	switch {
 	case result == success && w.signaled:
-		entry := q.entry(abi.MLX5CQEReq, q.sendNext, w.opcode)
+		entry := q.entry(mlx5abi.CQEReq, q.sendNext, w.opcode)
 		entry.ByteCnt.Set(uint32(w.data.length()))
 		q.sendCQ.push(entry, false)
 	case result != success:
@@ -94,7 +95,7 @@ func (q *qp) finish(w *wqe, result outcome) {
 		} else if q.attr.QPState == abi.QPSRTS {
 			q.attr.QPState = abi.QPSSQE
 		}
-		q.sendCQ.push(q.failure(abi.MLX5CQEReqErr, q.sendNext, uint8(result)), false)
+		q.sendCQ.push(q.failure(mlx5abi.CQEReqErr, q.sendNext, uint8(result)), false)
 	}
 	q.sendNext += w.blocks
 	q.giveUp = noDeadline
@@ -102,17 +103,17 @@ func (q *qp) finish(w *wqe, result outcome) {
 
 // fetch reads the next WQE. It is not ok if the ring makes no sense.
 func (q *qp) fetch() (w wqe, result outcome, ok bool) {
-	pending, ringBlocks := q.sendEnd-q.sendNext, len(q.sendRing)/abi.MLX5BlockSize
+	pending, ringBlocks := q.sendEnd-q.sendNext, len(q.sendRing)/mlx5abi.BlockSize
 	if int(pending) > ringBlocks || q.attr.QPState < abi.QPSRTS {
 		q.card.fault("QP %#x, in state %d, was rung for %d blocks of its %d", q.number, q.attr.QPState, pending, ringBlocks)
 		return w, 0, false
 	}
-	start := int(q.sendNext) % ringBlocks * abi.MLX5BlockSize
-	control := *abi.At[abi.MLX5CtrlSeg](q.sendRing, start)
-	size := int(control.QPNDS.Get()&0xff) * abi.MLX5SegmentSize
+	start := int(q.sendNext) % ringBlocks * mlx5abi.BlockSize
+	control := *abi.At[mlx5abi.CtrlSeg](q.sendRing, start)
+	size := int(control.QPNDS.Get()&0xff) * mlx5abi.SegmentSize
 	w = wqe{
-		blocks: uint16((size + abi.MLX5BlockSize - 1) / abi.MLX5BlockSize), opcode: uint8(control.OpmodIdxOpcode.Get()),
-		signaled: control.FmCeSe&abi.MLX5CtrlSignaled != 0, solicit: control.FmCeSe&abi.MLX5CtrlSolicited != 0, imm: control.Imm.Get(),
+		blocks: uint16((size + mlx5abi.BlockSize - 1) / mlx5abi.BlockSize), opcode: uint8(control.OpmodIdxOpcode.Get()),
+		signaled: control.FmCeSe&mlx5abi.CtrlSignaled != 0, solicit: control.FmCeSe&mlx5abi.CtrlSolicited != 0, imm: control.Imm.Get(),
 	}
 	if control.OpmodIdxOpcode.Get()>>8 != uint32(q.sendNext) || control.QPNDS.Get()>>8 != q.number ||
 		size == 0 || size >= maxSendWQE || w.blocks > pending {
@@ -121,7 +122,7 @@ func (q *qp) fetch() (w wqe, result outcome, ok bool) {
 	}
 	whole := make([]byte, size)
 	copy(whole[copy(whole, q.sendRing[start:]):], q.sendRing)
-	return w, q.decode(&w, whole[abi.MLX5SegmentSize:]), true
+	return w, q.decode(&w, whole[mlx5abi.SegmentSize:]), true
 }
 
 // next moves the start of rest into a header, if it is long enough.
@@ -137,35 +138,35 @@ func (q *qp) decode(w *wqe, rest []byte) outcome {
 	case !slices.Contains(opcodesOfKind[q.kind], w.opcode):
 		complete = false
 	case q.kind == abi.QPTUD:
-		complete = next(&rest, &w.address) && w.address.DQPDCT.Get()&abi.MLX5ExtendedAV != 0
+		complete = next(&rest, &w.address) && w.address.DQPDCT.Get()&mlx5abi.ExtendedAV != 0
 	case q.kind == abi.QPTRawPacket:
 		complete = q.decodeEthernet(w, &rest)
 	case w.isWrite():
 		complete = next(&rest, &w.remote)
-	case w.opcode == abi.MLX5OpRDMARead:
+	case w.opcode == mlx5abi.OpRDMARead:
 		complete, access = next(&rest, &w.remote), localWrite
 	case w.isAtomic():
 		complete, access = next(&rest, &w.remote) && next(&rest, &w.atomic), localWrite
 	}
 	if !complete {
-		return abi.MLX5SyndromeLocalQPOp
+		return mlx5abi.SyndromeLocalQPOp
 	}
 	if result := q.decodeData(w, rest, access); result != success {
 		return result
 	}
 	if length := w.data.length(); length > maxMessage || w.isAtomic() && length != 8 {
-		return abi.MLX5SyndromeLocalLength
+		return mlx5abi.SyndromeLocalLength
 	}
 	return success
 }
 
 func (q *qp) decodeEthernet(w *wqe, rest *[]byte) bool {
 	const headerStart = 14
-	var segment abi.MLX5EthSeg
+	var segment mlx5abi.EthSeg
 	copy(abi.Bytes(&segment), *rest)
 	inline := int(segment.InlineHdrSz.Get())
 	size := roundToSegment(headerStart + inline)
-	if size > len(*rest) || q.card.config.InlineHeaders && inline < abi.MLX5EthInlineHeader {
+	if size > len(*rest) || q.card.config.InlineHeaders && inline < mlx5abi.EthInlineHeader {
 		return false
 	}
 	w.data, *rest = buffers{(*rest)[headerStart:][:inline]}, (*rest)[size:]
@@ -173,25 +174,25 @@ func (q *qp) decodeEthernet(w *wqe, rest *[]byte) bool {
 }
 
 func roundToSegment(size int) int {
-	return (size + abi.MLX5SegmentSize - 1) &^ (abi.MLX5SegmentSize - 1)
+	return (size + mlx5abi.SegmentSize - 1) &^ (mlx5abi.SegmentSize - 1)
 }
 
 func (q *qp) decodeData(w *wqe, rest []byte, access uint32) outcome {
 	for len(rest) > 0 {
-		data := abi.At[abi.MLX5DataSeg](rest, 0)
-		if count := data.ByteCount.Get(); count&abi.MLX5InlineSeg != 0 {
-			end := len(data.ByteCount) + int(count&^abi.MLX5InlineSeg)
+		data := abi.At[mlx5abi.DataSeg](rest, 0)
+		if count := data.ByteCount.Get(); count&mlx5abi.InlineSeg != 0 {
+			end := len(data.ByteCount) + int(count&^mlx5abi.InlineSeg)
 			if end > len(rest) || access != 0 {
-				return abi.MLX5SyndromeLocalQPOp
+				return mlx5abi.SyndromeLocalQPOp
 			}
 			w.data, rest = append(w.data, rest[len(data.ByteCount):end]), rest[roundToSegment(end):]
 			continue
 		}
 		mem, ok := q.card.resolveData(q.pd, data, access)
 		if !ok {
-			return abi.MLX5SyndromeLocalProt
+			return mlx5abi.SyndromeLocalProt
 		}
-		w.data, rest = append(w.data, mem), rest[abi.MLX5SegmentSize:]
+		w.data, rest = append(w.data, mem), rest[mlx5abi.SegmentSize:]
 	}
 	return success
 }

@@ -4,6 +4,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/goverbs/goverbs/internal/kernel/abi"
+	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5abi"
 )
 
 type srq struct {
@@ -22,12 +23,12 @@ type srq struct {
 
 // createSRQ follows mlx5_ib_create_srq and create_srq_user.
 func (c *context) createSRQ(cmd command) error {
-	request := input[abi.MLX5CreateSRQ](cmd, abi.AttrUHWIn)
+	request := input[mlx5abi.CreateSRQ](cmd, abi.AttrUHWIn)
 	depth, sges := input[uint32](cmd, abi.AttrCreateSRQMaxWR), input[uint32](cmd, abi.AttrCreateSRQMaxSGE)
-	stride := max(32, powerOfTwo((1+sges)*abi.MLX5SegmentSize))
+	stride := max(32, powerOfTwo((1+sges)*mlx5abi.SegmentSize))
 	owner, ok := c.objects[cmd.ref(abi.AttrCreateSRQPDHandle)].(*pd)
 	raw := abi.Bytes(&request)
-	if !ok || depth >= maxRing || sges > maxRecvWQE/abi.MLX5SegmentSize || !allZero(raw[20:24]) || !allZero(raw[28:]) ||
+	if !ok || depth >= maxRing || sges > maxRecvWQE/mlx5abi.SegmentSize || !allZero(raw[20:24]) || !allZero(raw[28:]) ||
 		stride > maxRecvWQE || request.Flags != 0 { // the last two are this card's own limits
 		return unix.EINVAL
 	}
@@ -64,7 +65,7 @@ func (c *context) querySRQ(request abi.QuerySRQ) (abi.QuerySRQResp, error) {
 	if !ok {
 		return abi.QuerySRQResp{}, unix.EINVAL
 	}
-	return abi.QuerySRQResp{MaxWR: uint32(s.slots() - 1), MaxSGE: uint32(s.stride/abi.MLX5SegmentSize - 1), SRQLimit: s.limit}, nil
+	return abi.QuerySRQResp{MaxWR: uint32(s.slots() - 1), MaxSGE: uint32(s.stride/mlx5abi.SegmentSize - 1), SRQLimit: s.limit}, nil
 }
 
 func (s *srq) destroy(c *context) error {
@@ -75,13 +76,13 @@ func (s *srq) destroy(c *context) error {
 	return unused(s.users)
 }
 
-func (s *srq) posted() int { return int(uint16(s.record.load(abi.MLX5RecordRecv)) - s.taken) }
+func (s *srq) posted() int { return int(uint16(s.record.load(mlx5abi.RecordRecv)) - s.taken) }
 
 // take returns the slot at the head of the list, and its data segments.
 func (s *srq) take() (index uint16, list []byte) {
 	index = s.head
 	slot := s.ring[int(index)*s.stride:][:s.stride]
-	next := abi.At[abi.MLX5SRQNextSeg](slot, 0).NextWQEIndex.Get()
+	next := abi.At[mlx5abi.SRQNextSeg](slot, 0).NextWQEIndex.Get()
 	if s.posted() >= s.slots() || int(next) >= s.slots() || next == index {
 		s.context.card.fault("SRQ %#x of %d slots has %d posted, and slot %d links to %d", s.number, s.slots(), s.posted(), index, next)
 		next = 0
@@ -92,5 +93,5 @@ func (s *srq) take() (index uint16, list []byte) {
 		s.limit = 0
 		s.context.raise(eventSRQLimit, s.userHandle)
 	}
-	return index, slot[abi.MLX5SegmentSize:]
+	return index, slot[mlx5abi.SegmentSize:]
 }

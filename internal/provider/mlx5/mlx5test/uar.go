@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/goverbs/goverbs/internal/kernel/abi"
+	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5abi"
 )
 
 // doorbells holds a context's UARs.
@@ -28,7 +29,7 @@ type uarPage struct {
 	mem     []byte // while it is mapped
 }
 
-func uarsPerPage() int { return os.Getpagesize() / abi.MLX5UARSize }
+func uarsPerPage() int { return os.Getpagesize() / mlx5abi.UARSize }
 
 func allZero(reserved []byte) bool {
 	return !slices.ContainsFunc(reserved, func(b byte) bool { return b != 0 })
@@ -37,9 +38,9 @@ func allZero(reserved []byte) bool {
 // getContext follows mlx5_ib_alloc_ucontext and calc_total_bfregs.
 func (c *context) getContext(cmd command) error {
 	const shortest, mostRegisters = 16, 512
-	config, request := &c.card.config, input[abi.MLX5AllocContext](cmd, abi.AttrUHWIn)
+	config, request := &c.card.config, input[mlx5abi.AllocContext](cmd, abi.AttrUHWIn)
 	total := (request.TotalNumBFRegs + 1) &^ 1
-	c.dynamic = request.LibCaps&abi.MLX5LibCapDynUAR != 0 && !config.StaticUARs
+	c.dynamic = request.LibCaps&mlx5abi.LibCapDynUAR != 0 && !config.StaticUARs
 	switch {
 	case len(cmd.data(abi.AttrUHWIn)) < shortest:
 		return unix.EINVAL
@@ -49,11 +50,11 @@ func (c *context) getContext(cmd command) error {
 		return unix.EINVAL
 	case !c.dynamic && total > mostRegisters:
 		return unix.ENOMEM
-	case request.LibCaps&abi.MLX5LibCap4KUAR == 0:
+	case request.LibCaps&mlx5abi.LibCap4KUAR == 0:
 		c.card.fault("the context doesn't take 4 KiB UARs, which is all that this card has")
 	}
 	c.userIndexes = request.MaxCQEVersion > 0 && !config.CQEVersion0
-	reply := abi.MLX5AllocContextResp{
+	reply := mlx5abi.AllocContextResp{
 		QPTabSize: 1 << 18, CacheLineSize: 64, MaxSQDescSz: maxSendWQE, MaxRQDescSz: maxRecvWQE, NumPorts: 1,
 		MaxSendWQEBB: maxRing, MaxRecvWR: maxRing, MaxSRQRecvWR: maxRing, LogUARSize: 12, NumUARsPerPage: uint32(uarsPerPage()),
 	}
@@ -66,13 +67,13 @@ func (c *context) getContext(cmd command) error {
 	switch {
 	case config.InfiniBand:
 	case config.InlineHeaders:
-		reply.EthMinInline = abi.MLX5InlineModeL2
+		reply.EthMinInline = mlx5abi.InlineModeL2
 	default:
-		reply.EthMinInline = abi.MLX5InlineModeNone
+		reply.EthMinInline = mlx5abi.InlineModeNone
 	}
 	for !c.dynamic && reply.TotBFRegs < total {
 		c.addPage(int64(len(c.pages) * os.Getpagesize()))
-		reply.TotBFRegs += uint32(uarsPerPage() * abi.MLX5RegistersPerUAR)
+		reply.TotBFRegs += uint32(uarsPerPage() * mlx5abi.RegistersPerUAR)
 	}
 	c.registerUsers, c.firstExclusive = make([]int, reply.TotBFRegs), int(reply.TotBFRegs)-int(request.NumLowLatencyBFRegs)
 	output(cmd, abi.AttrUHWOut, reply)
@@ -88,18 +89,18 @@ func (c *context) addPage(offset int64) *uarPage {
 }
 
 func (c *context) allocUAR(cmd command) error {
-	kind := input[uint64](cmd, abi.MLX5AttrUARType)
+	kind := input[uint64](cmd, mlx5abi.AttrUARType)
 	switch {
-	case len(cmd.data(abi.MLX5AttrUARType)) != 8:
+	case len(cmd.data(mlx5abi.AttrUARType)) != 8:
 		return unix.EINVAL
-	case kind > abi.MLX5UARNonCached, kind == abi.MLX5UARBlueFlame && c.card.config.NoWriteCombining:
+	case kind > mlx5abi.UARNonCached, kind == mlx5abi.UARBlueFlame && c.card.config.NoWriteCombining:
 		return unix.EOPNOTSUPP
 	}
 	page := c.addPage(int64((0x900 + len(c.pages)) * os.Getpagesize()))
-	cmd.setNew(abi.MLX5AttrUARHandle, c.add(page))
-	output(cmd, abi.MLX5AttrUARMmapOffset, page.offset)
-	output(cmd, abi.MLX5AttrUARMmapLength, uint32(os.Getpagesize()))
-	output(cmd, abi.MLX5AttrUARPageID, page.firstID)
+	cmd.setNew(mlx5abi.AttrUARHandle, c.add(page))
+	output(cmd, mlx5abi.AttrUARMmapOffset, page.offset)
+	output(cmd, mlx5abi.AttrUARMmapLength, uint32(os.Getpagesize()))
+	output(cmd, mlx5abi.AttrUARPageID, page.firstID)
 	return nil
 }
 
@@ -150,14 +151,14 @@ func (c *context) Munmap(mem []byte) error {
 // hidden another, so every queue on a UAR that rang has its record read.
 func (c *context) answerDoorbells() (rang bool) {
 	for _, page := range c.pages {
-		for at := 0; at < len(page.mem); at += abi.MLX5UARSize {
-			id, uar := page.firstID+uint32(at/abi.MLX5UARSize), page.mem[at:]
-			if doorbell := take(uar, abi.MLX5CQDoorbell); doorbell != 0 {
+		for at := 0; at < len(page.mem); at += mlx5abi.UARSize {
+			id, uar := page.firstID+uint32(at/mlx5abi.UARSize), page.mem[at:]
+			if doorbell := take(uar, mlx5abi.CQDoorbell); doorbell != 0 {
 				c.armCQs(id, uint32(doorbell))
 				rang = true
 			}
-			for half := range 2 * abi.MLX5RegistersPerUAR {
-				if doorbell := take(uar, abi.MLX5SendDoorbells+half*registerSize/2); doorbell != 0 {
+			for half := range 2 * mlx5abi.RegistersPerUAR {
+				if doorbell := take(uar, mlx5abi.SendDoorbells+half*registerSize/2); doorbell != 0 {
 					c.wakeQPs(id, uint32(doorbell)>>8)
 					rang = true
 				}
@@ -194,7 +195,7 @@ func (c *context) wakeQPs(uar, named uint32) {
 	}
 	for _, q := range c.card.qps {
 		if q.uar == uar {
-			q.sendEnd = uint16(q.record.load(abi.MLX5RecordSend))
+			q.sendEnd = uint16(q.record.load(mlx5abi.RecordSend))
 		}
 	}
 }

@@ -1,4 +1,5 @@
-package ioctl
+// Package trace reports the commands that this process sends to the kernel.
+package trace
 
 import (
 	"fmt"
@@ -9,9 +10,9 @@ import (
 
 var tracer atomic.Pointer[func(line string)]
 
-// SetTrace has trace called with a line for every kernel command of the
+// Set has trace called with a line for every kernel command of the
 // process, except doorbells and arming. Nil turns that off.
-func SetTrace(trace func(line string)) {
+func Set(trace func(line string)) {
 	if trace == nil {
 		tracer.Store(nil)
 		return
@@ -19,9 +20,9 @@ func SetTrace(trace func(line string)) {
 	tracer.Store(&trace)
 }
 
-// Trace reports a command, if tracing is on. Structs among values are printed
+// Command reports a command, if tracing is on. Structs among values are printed
 // by field name, without the fields that are zero.
-func Trace(name string, err error, values ...any) {
+func Command(name string, err error, values ...any) {
 	trace := tracer.Load()
 	if trace == nil {
 		return

@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/internal/testkit/ringtest"
 	"github.com/goverbs/goverbs/ringbuf"
 )
@@ -43,29 +44,32 @@ func BenchmarkRingGrowth(b *testing.B) {
 
 // lifeOfRing returns the time taken, and by how much the process grew.
 func lifeOfRing(b *testing.B, cfg ringbuf.Config) (time.Duration, int) {
-	ctx, key, before, start := b.Context(), ringtest.Key(b), resident(b), time.Now()
+	ctx := b.Context()
+	key := ringtest.Key(b)
+	before := resident(b)
+	start := time.Now()
 	ring, err := ringbuf.Create(key, cfg)
-	ringtest.Check(b, err)
+	check.OK(b, err)
 	w, r := lockWriter(b, ring), lockReader(b, ring)
 	for range cfg.Blocks {
 		block, err := w.Next(ctx)
 		clear(block.Data)
-		ringtest.Check(b, errors.Join(err, w.Commit()))
+		check.OK(b, errors.Join(err, w.Commit()))
 	}
 	for range cfg.Blocks {
 		_, err := r.Next(ctx)
-		ringtest.Check(b, errors.Join(err, r.Release()))
+		check.OK(b, errors.Join(err, r.Release()))
 	}
 	grown := resident(b) - before
-	ringtest.Check(b, errors.Join(w.Close(), r.Close(), ring.Close(), ringbuf.Destroy(key)))
+	check.OK(b, errors.Join(w.Close(), r.Close(), ring.Close(), ringbuf.Destroy(key)))
 	return time.Since(start), grown
 }
 
 func resident(b *testing.B) int {
 	statm, err := os.ReadFile("/proc/self/statm")
-	ringtest.Check(b, err)
+	check.OK(b, err)
 	pages, err := strconv.Atoi(string(bytes.Fields(statm)[1]))
-	ringtest.Check(b, err)
+	check.OK(b, err)
 	return pages * os.Getpagesize()
 }
 
@@ -75,7 +79,7 @@ func BenchmarkHandOff(b *testing.B) {
 	b.Run("goverbs", func(b *testing.B) {
 		ctx, ring := b.Context(), ringtest.New(b, cfg)
 		w, reader := lockWriter(b, ring), child(b, "read", ring)
-		eventually(b, "the reader is attached", func() bool { return status(b, ring).Readers[0].Attached })
+		check.Eventually(b, "the reader is attached", func() bool { return status(b, ring).Readers[0].Attached })
 		b.ReportAllocs()
 		for b.Loop() {
 			if _, err := w.Next(ctx); err != nil {
@@ -86,16 +90,16 @@ func BenchmarkHandOff(b *testing.B) {
 			}
 		}
 		b.ReportMetric(float64(b.N)/b.Elapsed().Seconds(), "blocks/s")
-		ringtest.Check(b, w.End(ctx, 0))
-		ringtest.Check(b, reader.Wait())
+		check.OK(b, w.End(ctx, 0))
+		check.OK(b, reader.Wait())
 	})
 	b.Run("libpsrdada", func(b *testing.B) {
 		program, ring := ringtest.BuildWithLibrary(b, "testdata/handoff.c"), ringtest.New(b, cfg)
 		b.ResetTimer()
 		out, err := exec.CommandContext(b.Context(), program, ring.Key().String(), strconv.Itoa(b.N)).Output()
-		ringtest.Check(b, err)
+		check.OK(b, err)
 		ns, err := strconv.ParseFloat(string(bytes.TrimSpace(out)), 64)
-		ringtest.Check(b, err)
+		check.OK(b, err)
 		b.ReportMetric(ns/float64(b.N), "ns/op")
 		b.ReportMetric(float64(b.N)/ns*1e9, "blocks/s")
 	})

@@ -9,8 +9,8 @@ import (
 	"os/exec"
 	"slices"
 	"testing"
-	"time"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/internal/testkit/ringtest"
 	"github.com/goverbs/goverbs/ringbuf"
 )
@@ -34,7 +34,7 @@ func TestMain(m *testing.M) {
 func child(t testing.TB, role string, ring *ringbuf.Ring) *exec.Cmd {
 	cmd := exec.CommandContext(t.Context(), os.Args[0], ring.Key().String())
 	cmd.Env, cmd.Stderr = append(os.Environ(), roleVariable+"="+role), os.Stderr
-	ringtest.Check(t, cmd.Start())
+	check.OK(t, cmd.Start())
 	return cmd
 }
 
@@ -86,7 +86,7 @@ func checkStamp(b ringbuf.Block) error {
 func lockWriter(t testing.TB, ring *ringbuf.Ring) *ringbuf.Writer {
 	t.Helper()
 	w, err := ring.LockWriter(ringtest.Context(t))
-	ringtest.Check(t, err)
+	check.OK(t, err)
 	ringtest.CloseLater(t, w)
 	return w
 }
@@ -94,7 +94,7 @@ func lockWriter(t testing.TB, ring *ringbuf.Ring) *ringbuf.Writer {
 func lockReader(t testing.TB, ring *ringbuf.Ring) *ringbuf.Reader {
 	t.Helper()
 	r, err := ring.LockReader(ringtest.Context(t))
-	ringtest.Check(t, err)
+	check.OK(t, err)
 	ringtest.CloseLater(t, r)
 	return r
 }
@@ -102,7 +102,7 @@ func lockReader(t testing.TB, ring *ringbuf.Ring) *ringbuf.Reader {
 func write(t *testing.T, w *ringbuf.Writer, blocks int) {
 	t.Helper()
 	for range blocks {
-		ringtest.Check(t, writeStamped(ringtest.Context(t), w))
+		check.OK(t, writeStamped(ringtest.Context(t), w))
 	}
 }
 
@@ -110,8 +110,8 @@ func write(t *testing.T, w *ringbuf.Writer, blocks int) {
 func hold(t *testing.T, r *ringbuf.Reader, number uint64) ringbuf.Block {
 	t.Helper()
 	b, err := r.Next(ringtest.Context(t))
-	ringtest.Check(t, err)
-	ringtest.Check(t, checkStamp(b))
+	check.OK(t, err)
+	check.OK(t, checkStamp(b))
 	if b.Number != number {
 		t.Fatalf("got block %d, want %d", b.Number, number)
 	}
@@ -122,14 +122,14 @@ func read(t *testing.T, r *ringbuf.Reader, numbers ...uint64) {
 	t.Helper()
 	for _, number := range numbers {
 		hold(t, r, number)
-		ringtest.Check(t, r.Release())
+		check.OK(t, r.Release())
 	}
 }
 
 func status(t testing.TB, ring *ringbuf.Ring) ringbuf.Status {
 	t.Helper()
 	s, err := ring.Status()
-	ringtest.Check(t, err)
+	check.OK(t, err)
 	return s
 }
 
@@ -141,19 +141,10 @@ func wantAtRest(t *testing.T, ring *ringbuf.Ring) {
 		published += uint16(n)
 	}
 	sems, err := ring.Sems()
-	ringtest.Check(t, err)
+	check.OK(t, err)
 	for r, got := range sems[1:] {
 		if want := []uint16{8, 8, 0, published}; !slices.Equal(got[:4], want) {
 			t.Errorf("reader %d has semaphores %v, want %v", r, got[:4], want)
-		}
-	}
-}
-
-func eventually(t testing.TB, what string, holds func() bool) {
-	t.Helper()
-	for deadline := time.Now().Add(time.Minute); !holds(); time.Sleep(200 * time.Microsecond) {
-		if time.Now().After(deadline) {
-			t.Fatalf("gave up waiting until %s", what)
 		}
 	}
 }

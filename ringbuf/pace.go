@@ -19,7 +19,8 @@ type pace struct {
 
 // step counts a block, and reports whether the pace is fast.
 func (p *pace) step() bool {
-	if p.blocks++; p.blocks%paceWindow == 0 {
+	p.blocks++
+	if p.blocks%paceWindow == 0 {
 		now := time.Now()
 		p.fast, p.since = now.Sub(p.since) < paceWindow*fastBlock, now
 	}

@@ -3,6 +3,7 @@ package ringbuf_test
 import (
 	"testing"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/internal/testkit/ringtest"
 	"github.com/goverbs/goverbs/ringbuf"
 )
@@ -10,7 +11,7 @@ import (
 func wantSem(t *testing.T, ring *ringbuf.Ring, reader, sem int, want uint16) {
 	t.Helper()
 	sems, err := ring.Sems()
-	ringtest.Check(t, err)
+	check.OK(t, err)
 	if got := sems[1+reader][sem]; got != want {
 		t.Fatalf("semaphore %d of reader %d is %d, want %d", sem, reader, got, want)
 	}
@@ -25,14 +26,15 @@ func TestFastReaderLeavesNoBlockBehind(t *testing.T) {
 			ring := ringtest.New(t, small)
 			w, r := lockWriter(t, ring), lockReader(t, ring)
 			write(t, w, 3)
-			ringtest.Check(t, w.End(t.Context(), 0))
-			ringtest.Check(t, w.Close())
+			check.OK(t, w.End(t.Context(), 0))
+			check.OK(t, w.Close())
 			r.Hurry()
 			read(t, r, 0, 1)
 			wantSem(t, ring, 0, ringbuf.SemFull, 1)
-			ringtest.Check(t, c.leave(r))
+			check.OK(t, c.leave(r))
 
-			if r = lockReader(t, ring); len(r.Repairs()) != c.repairs {
+			r = lockReader(t, ring)
+			if len(r.Repairs()) != c.repairs {
 				t.Errorf("repairs: %q", r.Repairs())
 			}
 			r.Hurry()
@@ -44,7 +46,9 @@ func TestFastReaderLeavesNoBlockBehind(t *testing.T) {
 
 func TestFastWriterReclaimsFromAllReadersOrNone(t *testing.T) {
 	ring := ringtest.New(t, ringbuf.Config{BlockSize: 64, Blocks: 2, Readers: 2})
-	w, first, second := lockWriter(t, ring), lockReader(t, ring), lockReader(t, ring)
+	w := lockWriter(t, ring)
+	first := lockReader(t, ring)
+	second := lockReader(t, ring)
 	w.Hurry()
 	write(t, w, 1)
 	read(t, first, 0)
@@ -55,12 +59,12 @@ func TestFastWriterReclaimsFromAllReadersOrNone(t *testing.T) {
 
 	read(t, first, 1)
 	read(t, second, 1)
-	ringtest.Check(t, ring.AddSem(1, ringbuf.SemClear, -1)) // its position says released, its semaphore doesn't
+	check.OK(t, ring.AddSem(1, ringbuf.SemClear, -1)) // its position says released, its semaphore doesn't
 	write(t, w, 1)
 	wantSem(t, ring, 0, ringbuf.SemClear, 1)
 	wantTimeout(t, w.Next)
-	ringtest.Check(t, ring.AddSem(1, ringbuf.SemClear, 1))
-	ringtest.Check(t, w.End(t.Context(), 0))
+	check.OK(t, ring.AddSem(1, ringbuf.SemClear, 1))
+	check.OK(t, w.End(t.Context(), 0))
 	read(t, first, 2, 3)
 	read(t, second, 2, 3)
 	wantAtRest(t, ring)

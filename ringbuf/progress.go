@@ -22,7 +22,9 @@ func (s *syncSegment) progress() progress {
 		p.published += int(n)
 	}
 	for r := range s.readers {
-		p.position[r], p.finished[r], p.readerState[r] = s.position[r].Load(), s.finished[r].Load(), s.readerState[r].Load()
+		p.position[r] = s.position[r].Load()
+		p.finished[r] = s.finished[r].Load()
+		p.readerState[r] = s.readerState[r].Load()
 	}
 	for x := range maxTransfers {
 		p.firstBlock[x], p.lastBlock[x] = s.firstBlock[x].Load(), s.lastBlock[x].Load()

@@ -111,10 +111,10 @@ func (r *Reader) next(ctx context.Context, lend bool) (Block, error) {
 		return Block{}, io.EOF
 	}
 	for !r.held {
-		if err := r.await(ctx); err != nil {
+		if err := r.awaitLocked(ctx); err != nil {
 			return Block{}, err
 		}
-		if err := r.open(); err != nil {
+		if err := r.openLocked(); err != nil {
 			return Block{}, errors.Join(err, r.sems.add(semFull, 1))
 		}
 	}
@@ -122,8 +122,8 @@ func (r *Reader) next(ctx context.Context, lend bool) (Block, error) {
 	return r.block, nil
 }
 
-// await takes the announcement of a block.
-func (r *Reader) await(ctx context.Context) (err error) {
+// awaitLocked takes the announcement of a block.
+func (r *Reader) awaitLocked(ctx context.Context) (err error) {
 	if r.announced {
 		r.announced = false
 		return nil
@@ -156,9 +156,9 @@ func (r *Reader) await(ctx context.Context) (err error) {
 	return nil
 }
 
-// open holds the block that was announced. If there is none, the announcement
+// openLocked holds the block that was announced. If there is none, the announcement
 // is one that recovery had given up for lost, and nothing is held.
-func (r *Reader) open() error {
+func (r *Reader) openLocked() error {
 	m, i := r.m, r.index
 	transfer := m.finished[i].Load()
 	x := transfer % maxTransfers
@@ -171,7 +171,9 @@ func (r *Reader) open() error {
 			}
 			return nil
 		}
-		r.first, r.inTransfer, number = first, true, first.block
+		r.first = first
+		r.inTransfer = true
+		number = first.block
 		m.position[i].Store(number)
 		m.readerState[i].Store(stateReading)
 		if err := r.sems.add(semStartAck, 1); err != nil {
@@ -189,7 +191,8 @@ func (r *Reader) open() error {
 func (m *mapping) trim(b Block, transfer uint64, first origin) (Block, error) {
 	x := transfer % maxTransfers
 	start, end := uint64(0), uint64(m.blockSize)
-	if b.Last = m.ended.Load() > transfer && m.lastBlock[x].Load() == b.Number; b.Last {
+	b.Last = m.ended.Load() > transfer && m.lastBlock[x].Load() == b.Number
+	if b.Last {
 		end = m.lastSize[x].Load()
 	}
 	switch {
@@ -217,7 +220,9 @@ func (r *Reader) Release() (err error) {
 	if !r.lent {
 		return errors.New("release: no block is held")
 	}
-	r.held, r.lent, r.atEnd = false, false, r.block.Last
+	r.held = false
+	r.lent = false
+	r.atEnd = r.block.Last
 	ahead := r.pace.step() && !r.block.Last && r.m.filled.Load() > r.block.Number+1
 	if r.announced, err = r.sems.trade(semClear, semFull, ahead); err != nil {
 		return err

@@ -16,6 +16,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/internal/testkit/ringtest"
 	"github.com/goverbs/goverbs/ringbuf"
 )
@@ -49,7 +50,7 @@ func recordings(t testing.TB, version string) (all []recording) {
 
 func parseRecording(t testing.TB, name string) recording {
 	text, err := os.ReadFile(name)
-	ringtest.Check(t, err)
+	check.OK(t, err)
 	rec := recording{name: filepath.Base(name)}
 	var s *step
 	for line := range strings.Lines(string(text)) {
@@ -66,7 +67,7 @@ func parseRecording(t testing.TB, name string) recording {
 			s = &rec.steps[len(rec.steps)-1]
 		case f[0] == "sync":
 			s.segment, err = hex.DecodeString(f[1])
-			ringtest.Check(t, err)
+			check.OK(t, err)
 		default:
 			s.sems = append(s.sems, numbers[uint16](f))
 		}
@@ -197,7 +198,7 @@ func TestStateEqualsRecordings(t *testing.T) {
 				// A waiting writer gets to the recorded state in its own time.
 				for deadline := time.Now().Add(20 * time.Second); ; time.Sleep(time.Millisecond) {
 					sems, err := ring.Sems()
-					ringtest.Check(t, err)
+					check.OK(t, err)
 					if slices.EqualFunc(sems, s.sems, slices.Equal) && bytes.Equal(ring.Segment(), s.segmentAt(ring.Key())) {
 						break
 					}
@@ -266,7 +267,7 @@ func TestTakeOverFromEveryRecordedState(t *testing.T) {
 						ring := ringtest.New(t, rec.cfg)
 						copy(ring.Segment(), s.segmentAt(ring.Key()))
 						for r, values := range s.sems[1:] {
-							ringtest.Check(t, ring.SetSems(r, values))
+							check.OK(t, ring.SetSems(r, values))
 						}
 						takeOver(t, ring, &l, first == "writer")
 					})
@@ -279,7 +280,7 @@ func TestTakeOverFromEveryRecordedState(t *testing.T) {
 func takeOver(t *testing.T, ring *ringbuf.Ring, l *ledger, writerFirst bool) {
 	ctx := ringtest.Context(t)
 	if writerFirst {
-		ringtest.Check(t, lockWriter(t, ring).Close())
+		check.OK(t, lockWriter(t, ring).Close())
 	}
 	readers := make([]*ringbuf.Reader, l.cfg.Readers)
 	for range readers {
@@ -290,11 +291,11 @@ func takeOver(t *testing.T, ring *ringbuf.Ring, l *ledger, writerFirst bool) {
 		t.Helper()
 		r.NextTransfer()
 		b, err := r.Next(ctx)
-		ringtest.Check(t, err)
+		check.OK(t, err)
 		if got := (delivery{b.Slot, len(b.Data), b.Last}); got != want {
 			t.Fatalf("reader %d got %+v, want %+v", r.Index(), got, want)
 		}
-		ringtest.Check(t, r.Release())
+		check.OK(t, r.Release())
 		return b
 	}
 	for i, r := range readers {
@@ -306,14 +307,14 @@ func takeOver(t *testing.T, ring *ringbuf.Ring, l *ledger, writerFirst bool) {
 	const more = 10
 	for i := range more {
 		b, err := w.Next(ctx)
-		ringtest.Check(t, err)
+		check.OK(t, err)
 		b.Data[0] = byte(i + 1)
 		want := delivery{(l.filled + i) % l.cfg.Blocks, l.cfg.BlockSize, false}
 		if i < more-1 {
-			ringtest.Check(t, w.Commit())
+			check.OK(t, w.Commit())
 		} else {
 			want.size, want.last = 7, true
-			ringtest.Check(t, w.End(ctx, 7))
+			check.OK(t, w.End(ctx, 7))
 		}
 		for _, r := range readers {
 			if got := expect(r, want).Data[0]; got != byte(i+1) {

@@ -152,7 +152,9 @@ func (w *Writer) recoverCounters() error {
 		m.opened.Store(p.filled)
 		note(fmt.Sprintf("took back %d block(s) that the last writer opened and never published", p.opened-p.filled))
 	}
-	w.opened, w.filled, w.inTransfer = p.filled, p.filled, p.writing()
+	w.opened = p.filled
+	w.filled = p.filled
+	w.inTransfer = p.writing()
 	state := int32(stateIdle)
 	if w.inTransfer {
 		state = stateWriting

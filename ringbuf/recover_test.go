@@ -9,6 +9,7 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/internal/testkit/ringtest"
 	"github.com/goverbs/goverbs/ringbuf"
 )
@@ -34,7 +35,7 @@ func TestWriterKilledWithOpenBlock(t *testing.T) {
 	w, r := lockWriter(t, ring), lockReader(t, ring)
 	write(t, w, 1)
 	_, err := w.Next(t.Context())
-	ringtest.Check(t, errors.Join(err, w.Die()))
+	check.OK(t, errors.Join(err, w.Die()))
 
 	w = lockWriter(t, ring)
 	wantRepair(t, w.Repairs(), "took back 1 block")
@@ -56,10 +57,10 @@ func TestReaderKilled(t *testing.T) {
 			ring := ringtest.New(t, small)
 			w, r := lockWriter(t, ring), lockReader(t, ring)
 			write(t, w, 3)
-			ringtest.Check(t, w.End(t.Context(), 0))
+			check.OK(t, w.End(t.Context(), 0))
 			read(t, r, 0)
 			hold(t, r, 1)
-			ringtest.Check(t, errors.Join(ring.AddSem(0, ringbuf.SemClear, c.cleared), r.Die()))
+			check.OK(t, errors.Join(ring.AddSem(0, ringbuf.SemClear, c.cleared), r.Die()))
 
 			r = lockReader(t, ring)
 			wantRepair(t, r.Repairs(), c.repair)
@@ -74,18 +75,20 @@ func TestReaderKilled(t *testing.T) {
 func TestReaderKilledAfterReleaseWhileWriterWaitsForAnother(t *testing.T) {
 	t.Parallel()
 	ring := ringtest.New(t, ringbuf.Config{BlockSize: 64, Blocks: 2, Readers: 2})
-	w, r, other := lockWriter(t, ring), lockReader(t, ring), lockReader(t, ring)
+	w := lockWriter(t, ring)
+	r := lockReader(t, ring)
+	other := lockReader(t, ring)
 	write(t, w, 2)
 	hold(t, r, 0)
-	ringtest.Check(t, errors.Join(ring.AddSem(0, ringbuf.SemClear, 1), r.Die()))
+	check.OK(t, errors.Join(ring.AddSem(0, ringbuf.SemClear, 1), r.Die()))
 	written := make(chan error)
 	go func() { written <- writeStamped(t.Context(), w) }()
-	eventually(t, "the writer waits", func() bool { return ring.HasSleeper(1, ringbuf.SemClear) })
+	check.Eventually(t, "the writer waits", func() bool { return ring.HasSleeper(1, ringbuf.SemClear) })
 
 	r = lockReader(t, ring)
 	wantRepair(t, r.Repairs(), "past block 0")
 	read(t, other, 0)
-	ringtest.Check(t, <-written)
+	check.OK(t, <-written)
 	read(t, r, 1, 2)
 }
 
@@ -95,19 +98,19 @@ func TestWriterKilledBeforeAnnouncing(t *testing.T) {
 		ring := ringtest.New(t, small)
 		w, r := lockWriter(t, ring), lockReader(t, ring)
 		write(t, w, 1)
-		ringtest.Check(t, errors.Join(ring.AddSem(0, ringbuf.SemFull, -1), w.Die()))
+		check.OK(t, errors.Join(ring.AddSem(0, ringbuf.SemFull, -1), w.Die()))
 		return ring, r
 	}
 	t.Run("the reader notices", func(t *testing.T) {
 		ring, r := stage(t)
 		read(t, r, 0)
 		// Had the writer only been stopped, its announcement would still come.
-		ringtest.Check(t, ring.AddSem(0, ringbuf.SemFull, 1))
+		check.OK(t, ring.AddSem(0, ringbuf.SemFull, 1))
 		wantTimeout(t, r.Next)
 	})
 	t.Run("the next reader notices", func(t *testing.T) {
 		ring, r := stage(t)
-		ringtest.Check(t, r.Close())
+		check.OK(t, r.Close())
 		r = lockReader(t, ring)
 		wantRepair(t, r.Repairs(), "gets 1 block")
 		read(t, r, 0)
@@ -120,13 +123,13 @@ func TestCWriterKilledWaitingToEnd(t *testing.T) {
 	write(t, w, 4)
 	binary.LittleEndian.PutUint64(ring.Segment()[atLastBlock:], 4)
 	ring.Segment()[atEnded], ring.Segment()[atWriterState] = 1, 0
-	ringtest.Check(t, errors.Join(ring.AddSem(0, ringbuf.SemEndAck, -1), w.Die()))
+	check.OK(t, errors.Join(ring.AddSem(0, ringbuf.SemEndAck, -1), w.Die()))
 
 	w = lockWriter(t, ring)
 	wantRepair(t, w.Repairs(), "reopened a transfer")
 	r := lockReader(t, ring)
 	read(t, r, 0, 1, 2, 3)
-	ringtest.Check(t, w.End(t.Context(), 0))
+	check.OK(t, w.End(t.Context(), 0))
 	read(t, r, 4)
 	wantAtRest(t, ring)
 }
@@ -135,9 +138,9 @@ func TestDamageIsRefused(t *testing.T) {
 	ring := ringtest.New(t, small)
 	w := lockWriter(t, ring)
 	write(t, w, 4)
-	ringtest.Check(t, w.Close())
+	check.OK(t, w.Close())
 
-	ringtest.Check(t, ring.AddSem(0, ringbuf.SemClear, 3))
+	check.OK(t, ring.AddSem(0, ringbuf.SemClear, 3))
 	if _, err := ring.LockReader(t.Context()); !errors.Is(err, ringbuf.ErrDamaged) {
 		t.Errorf("with unread blocks released: %v", err)
 	}
@@ -171,8 +174,8 @@ func killAtRandom(t *testing.T, kills int) {
 	}
 	kill := func(i int) {
 		from := status(t, ring).Writer.Written
-		eventually(t, "blocks flow", func() bool { return status(t, ring).Writer.Written > from+100 })
-		ringtest.Check(t, procs[i].Process.Kill())
+		check.Eventually(t, "blocks flow", func() bool { return status(t, ring).Writer.Written > from+100 })
+		check.OK(t, procs[i].Process.Kill())
 		if err := procs[i].Wait(); procs[i].ProcessState.Sys().(syscall.WaitStatus).Signal() != syscall.SIGKILL {
 			t.Fatalf("the %s process was not there to be killed: %v", roles[i], err)
 		}
@@ -183,7 +186,7 @@ func killAtRandom(t *testing.T, kills int) {
 		procs[i] = child(t, roles[i], ring)
 	}
 	kill(0)
-	ringtest.Check(t, lockWriter(t, ring).End(ringtest.Context(t), 0))
-	ringtest.Check(t, errors.Join(procs[1].Wait(), procs[2].Wait()))
+	check.OK(t, lockWriter(t, ring).End(ringtest.Context(t), 0))
+	check.OK(t, errors.Join(procs[1].Wait(), procs[2].Wait()))
 	wantAtRest(t, ring)
 }

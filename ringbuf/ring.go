@@ -138,7 +138,8 @@ func (r *Ring) enter() error {
 func (r *Ring) leave() error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.users--; r.users > 0 {
+	r.users--
+	if r.users > 0 {
 		return nil
 	}
 	return r.m.unmap()

@@ -17,6 +17,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/internal/testkit/ringtest"
 	"github.com/goverbs/goverbs/ringbuf"
 )
@@ -34,7 +35,7 @@ func wantTimeout[T any](t *testing.T, wait func(context.Context) (T, error)) {
 func objectsOf(t *testing.T, key ringbuf.Key) (n int) {
 	for _, table := range []string{"shm", "sem"} {
 		text, err := os.ReadFile("/proc/sysvipc/" + table)
-		ringtest.Check(t, err)
+		check.OK(t, err)
 		for line := range strings.Lines(string(text)) {
 			var k int32
 			if _, err := fmt.Sscan(line, &k); err == nil && (ringbuf.Key(k)-key)&^0xff0001 == 0 {
@@ -47,12 +48,12 @@ func objectsOf(t *testing.T, key ringbuf.Key) (n int) {
 
 func foreignSegment(t *testing.T, key ringbuf.Key, size int) []byte {
 	id, err := unix.SysvShmGet(int(int32(key)), size, unix.IPC_CREAT|unix.IPC_EXCL|0o600)
-	ringtest.Check(t, err)
+	check.OK(t, err)
 	segment, err := unix.SysvShmAttach(id, 0, 0)
-	ringtest.Check(t, err)
+	check.OK(t, err)
 	t.Cleanup(func() {
 		_, err := unix.SysvShmCtl(id, unix.IPC_RMID, nil)
-		ringtest.Check(t, errors.Join(err, unix.SysvShmDetach(segment)))
+		check.OK(t, errors.Join(err, unix.SysvShmDetach(segment)))
 	})
 	return segment
 }
@@ -69,7 +70,7 @@ func TestCreateAndDestroy(t *testing.T) {
 		t.Errorf("creating it again: %v", err)
 	}
 	other, err := ringbuf.Attach(ring.Key())
-	ringtest.Check(t, err)
+	check.OK(t, err)
 	ringtest.CloseLater(t, other)
 	data := ringtest.Data(1, 5*ring.Stride())
 	copy(ring.Memory(), data)
@@ -77,7 +78,7 @@ func TestCreateAndDestroy(t *testing.T) {
 
 	r, waited := lockReader(t, ring), make(chan error)
 	go func() { _, err := r.Next(t.Context()); waited <- err }()
-	ringtest.Check(t, ringbuf.Destroy(ring.Key()))
+	check.OK(t, ringbuf.Destroy(ring.Key()))
 	if err := <-waited; !errors.Is(err, ringbuf.ErrDestroyed) {
 		t.Errorf("the waiting reader got %v", err)
 	}
@@ -152,10 +153,10 @@ func TestStreamsCarryManyTransfersToEightReaders(t *testing.T) {
 		}
 		stream := w.Stream(ctx)
 		_, err := io.Copy(stream, from)
-		ringtest.Check(t, errors.Join(err, stream.Close(), stream.Close()))
+		check.OK(t, errors.Join(err, stream.Close(), stream.Close()))
 	}
 	for range 8 {
-		ringtest.Check(t, <-results)
+		check.OK(t, <-results)
 	}
 	wantAtRest(t, ring)
 }
@@ -165,12 +166,12 @@ func TestEndGivesUpBlocksOpenedAhead(t *testing.T) {
 	w, r := lockWriter(t, ring), lockReader(t, ring)
 	for range 4 {
 		_, err := w.TryNext()
-		ringtest.Check(t, err)
+		check.OK(t, err)
 	}
 	if _, err := w.Next(ctx); err == nil {
 		t.Error("a slot was handed out twice")
 	}
-	ringtest.Check(t, w.End(ctx, 0))
+	check.OK(t, w.End(ctx, 0))
 	write(t, w, 2) // in C these would vanish, or land in the wrong slots
 	read(t, r, 0)
 	r.NextTransfer()
@@ -189,17 +190,19 @@ func TestOldEndsDoNotCutTransfersAfterReset(t *testing.T) {
 				read(t, r, next)
 				next++
 			}
-			ringtest.Check(t, w.End(ctx, 0))
+			check.OK(t, w.End(ctx, 0))
 			read(t, r, next)
 			next++
 		}
-		ringtest.Check(t, w.Reset(ctx))
+		check.OK(t, w.Reset(ctx))
 	}
 }
 
 func TestWaitsEndWithTheirContextAndLoseNothing(t *testing.T) {
 	ring := ringtest.New(t, ringbuf.Config{BlockSize: 64, Blocks: 2, Readers: 2})
-	w, fast, slow := lockWriter(t, ring), lockReader(t, ring), lockReader(t, ring)
+	w := lockWriter(t, ring)
+	fast := lockReader(t, ring)
+	slow := lockReader(t, ring)
 	wantTimeout(t, ring.LockWriter)
 	wantTimeout(t, ring.LockReader)
 	wantTimeout(t, fast.Next)
@@ -217,7 +220,7 @@ func TestWaitsEndWithTheirContextAndLoseNothing(t *testing.T) {
 	if s := status(t, ring); s.FreeBlocks != 0 {
 		t.Errorf("a held block counts as free: %+v", s)
 	}
-	ringtest.Check(t, slow.Close())
+	check.OK(t, slow.Close())
 	slow = lockReader(t, ring)
 	if len(slow.Repairs()) != 0 {
 		t.Errorf("Close left something to repair: %q", slow.Repairs())
@@ -233,11 +236,11 @@ func TestCloseWakesWaitersAndKeepsLentBlocks(t *testing.T) {
 	write(t, w, 1)
 	b, waited := hold(t, r, 0), make(chan error)
 	go func() { _, err := w.Next(t.Context()); waited <- err }()
-	ringtest.Check(t, ring.Close())
-	ringtest.Check(t, checkStamp(b))
+	check.OK(t, ring.Close())
+	check.OK(t, checkStamp(b))
 	_, statusErr := ring.Status()
 	_, viewErr := ring.View()
-	ringtest.Check(t, errors.Join(w.Close(), r.Close()))
+	check.OK(t, errors.Join(w.Close(), r.Close()))
 	for i, err := range []error{<-waited, statusErr, viewErr, w.Commit(), w.End(t.Context(), 0), w.Pause(), r.Release()} {
 		if !errors.Is(err, net.ErrClosed) {
 			t.Errorf("call %d: %v", i, err)
@@ -258,12 +261,12 @@ func TestMisuseIsAnError(t *testing.T) {
 	refused("End of 5 bytes with no block", w.End(ctx, 5))
 	refused("Release with no block", r.Release())
 	refused("StartAt without Pause", w.StartAt(ctx, 0, 0))
-	ringtest.Check(t, w.Pause())
+	check.OK(t, w.Pause())
 	write(t, w, 6)
 	refused("End while paused", w.End(ctx, 0))
 	refused("StartAt an overwritten block", w.StartAt(ctx, 1, 0))
 	refused("StartAt a future block", w.StartAt(ctx, 7, 0))
-	ringtest.Check(t, w.StartAt(ctx, 2, 0))
+	check.OK(t, w.StartAt(ctx, 2, 0))
 	refused("End beyond the block", w.End(ctx, 65))
 	refused("Pause within a transfer", w.Pause())
 	refused("Reset within a transfer", w.Reset(ctx))
@@ -278,12 +281,12 @@ func TestViewer(t *testing.T) {
 	write(t, w, 2)
 	before := bytes.Clone(ring.Segment())
 	v, err := ring.View()
-	ringtest.Check(t, err)
+	check.OK(t, err)
 	ringtest.CloseLater(t, v)
 	see := func(number uint64, size int) {
 		t.Helper()
 		b, err := v.Next(ctx)
-		ringtest.Check(t, errors.Join(err, checkStamp(b)))
+		check.OK(t, errors.Join(err, checkStamp(b)))
 		if b.Number != number || len(b.Data) != size || b.Last != (size < 64) || b.Offset != int64(64*number) {
 			t.Errorf("saw %+v, want %d bytes of block %d", b, size, number)
 		}
@@ -298,9 +301,9 @@ func TestViewer(t *testing.T) {
 	}
 	see(9, 64)
 	b, err := w.Next(ctx)
-	ringtest.Check(t, err)
+	check.OK(t, err)
 	binary.LittleEndian.PutUint64(b.Data, b.Number)
-	ringtest.Check(t, w.End(ctx, 9))
+	check.OK(t, w.End(ctx, 9))
 	see(10, 9)
 }
 
@@ -310,11 +313,11 @@ func TestViewerSkipsABlockWhoseSlotWasGivenUp(t *testing.T) {
 	write(t, w, 1)
 	read(t, r, 0)
 	b, err := w.Next(t.Context())
-	ringtest.Check(t, err)
+	check.OK(t, err)
 	copy(b.Data, "never published")
-	ringtest.Check(t, w.Close())
+	check.OK(t, w.Close())
 	v, err := ring.View()
-	ringtest.Check(t, err)
+	check.OK(t, err)
 	ringtest.CloseLater(t, v)
 	wantTimeout(t, v.Next)
 }
@@ -323,10 +326,10 @@ func TestHandOffAllocatesNothing(t *testing.T) {
 	ctx, ring := t.Context(), ringtest.New(t, small)
 	w, r := lockWriter(t, ring), lockReader(t, ring)
 	allocs := testing.AllocsPerRun(1000, func() {
-		ringtest.Check(t, writeStamped(ctx, w))
+		check.OK(t, writeStamped(ctx, w))
 		_, err := r.Next(ctx)
-		ringtest.Check(t, err)
-		ringtest.Check(t, r.Release())
+		check.OK(t, err)
+		check.OK(t, r.Release())
 	})
 	if allocs != 0 {
 		t.Errorf("%v allocations for each block", allocs)

@@ -40,7 +40,8 @@ func (s *writeStream) room() ([]byte, error) {
 }
 
 func (s *writeStream) wrote(n int) error {
-	if s.used += n; s.used < len(s.block) {
+	s.used += n
+	if s.used < len(s.block) {
 		return nil
 	}
 	s.block, s.used = nil, 0
@@ -119,7 +120,8 @@ func (s *readStream) fill() error {
 }
 
 func (s *readStream) consumed(n int) error {
-	if s.rest = s.rest[n:]; len(s.rest) > 0 {
+	s.rest = s.rest[n:]
+	if len(s.rest) > 0 {
 		return nil
 	}
 	return s.r.Release()

@@ -77,7 +77,7 @@ func (w *Writer) next(ctx context.Context, wait bool) (Block, error) {
 		}
 		return Block{}, fmt.Errorf("all %d blocks are open: commit one first", w.m.blocks)
 	}
-	if err := w.open(ctx, wait); err != nil {
+	if err := w.openLocked(ctx, wait); err != nil {
 		return Block{}, err
 	}
 	return w.m.block(w.opened - 1), nil
@@ -86,42 +86,42 @@ func (w *Writer) next(ctx context.Context, wait bool) (Block, error) {
 func (w *Writer) lock()   { w.opening.Lock(); w.mu.Lock() }
 func (w *Writer) unlock() { w.mu.Unlock(); w.opening.Unlock() }
 
-func (w *Writer) open(ctx context.Context, wait bool) error {
-	if err := w.reclaim(ctx, w.opened, wait); err != nil {
+func (w *Writer) openLocked(ctx context.Context, wait bool) error {
+	if err := w.reclaimLocked(ctx, w.opened, wait); err != nil {
 		return err
 	}
 	if !w.inTransfer && !w.paused {
-		if err := w.takeFromAll(ctx, semStartAck, wait); err != nil {
+		if err := w.takeFromAllLocked(ctx, semStartAck, wait); err != nil {
 			return err
 		}
-		w.start(w.filled, 0)
+		w.startLocked(w.filled, 0)
 	}
 	w.opened++
 	w.m.opened.Store(w.opened)
 	return nil
 }
 
-// reclaim waits until every reader has released what is in block's slot.
-func (w *Writer) reclaim(ctx context.Context, block uint64, wait bool) error {
+// reclaimLocked waits until every reader has released what is in block's slot.
+func (w *Writer) reclaimLocked(ctx context.Context, block uint64, wait bool) error {
 	for slot := w.m.slot(block); w.m.published[slot] > 0; w.m.published[slot]-- {
-		if err := w.takeFromAll(ctx, semClear, wait); err != nil {
+		if err := w.takeFromAllLocked(ctx, semClear, wait); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// takeFromAll takes sem from every reader in turn, or from none.
-func (w *Writer) takeFromAll(ctx context.Context, sem int, wait bool) error {
+// takeFromAllLocked takes sem from every reader in turn, or from none.
+func (w *Writer) takeFromAllLocked(ctx context.Context, sem int, wait bool) error {
 	for r := range w.m.sems {
-		if err := w.takeFrom(ctx, r, sem, wait); err != nil {
+		if err := w.takeFromLocked(ctx, r, sem, wait); err != nil {
 			return cmp.Or(giveBack(w.m.sems[:r], sem), err)
 		}
 	}
 	return nil
 }
 
-func (w *Writer) takeFrom(ctx context.Context, r, sem int, wait bool) error {
+func (w *Writer) takeFromLocked(ctx context.Context, r, sem int, wait bool) error {
 	m, op := w.m, semOp{sem: uint16(sem), delta: -1}
 	if wait && sem == semClear {
 		// Watching the reader's position costs less than asking the kernel,
@@ -150,7 +150,7 @@ func (w *Writer) takeFrom(ctx context.Context, r, sem int, wait bool) error {
 func (w *Writer) beginWait() { w.waiting = true; w.mu.Unlock() }
 func (w *Writer) endWait()   { w.mu.Lock(); w.waiting = false }
 
-func (w *Writer) start(block uint64, offset int) {
+func (w *Writer) startLocked(block uint64, offset int) {
 	m := w.m
 	x := m.ended.Load() % maxTransfers
 	m.firstBlock[x].Store(block)
@@ -179,12 +179,12 @@ func (w *Writer) Commit() error {
 		w.m.filled.Store(w.filled)
 		return nil
 	}
-	return w.publish(w.pace.step() && w.nextSlotReleased())
+	return w.publishLocked(w.pace.step() && w.nextSlotReleasedLocked())
 }
 
-// nextSlotReleased reports whether the slot that will be opened next can be
+// nextSlotReleasedLocked reports whether the slot that will be opened next can be
 // reclaimed now, with no other call doing so.
-func (w *Writer) nextSlotReleased() bool {
+func (w *Writer) nextSlotReleasedLocked() bool {
 	m := w.m
 	for r := range m.readers {
 		if m.position[r].Load()+uint64(m.blocks) <= w.opened {
@@ -194,9 +194,9 @@ func (w *Writer) nextSlotReleased() bool {
 	return !w.waiting && m.published[m.slot(w.opened)] > 0
 }
 
-// publish announces the oldest open block. With reclaimNext it also tries to
-// reclaim the next slot, from every reader or from none.
-func (w *Writer) publish(reclaimNext bool) (err error) {
+// publishLocked announces the oldest open block. With reclaimNext it also tries to
+// reclaimLocked the next slot, from every reader or from none.
+func (w *Writer) publishLocked(reclaimNext bool) (err error) {
 	m := w.m
 	m.published[m.slot(w.filled)]++
 	w.filled++
@@ -243,7 +243,7 @@ func (w *Writer) End(ctx context.Context, n int) error {
 	case w.opened == w.filled && n > 0:
 		return fmt.Errorf("end of transfer: no block is open to hold %d bytes", n)
 	case w.opened == w.filled:
-		if err := w.open(ctx, true); err != nil {
+		if err := w.openLocked(ctx, true); err != nil {
 			return err
 		}
 	}
@@ -253,7 +253,7 @@ func (w *Writer) End(ctx context.Context, n int) error {
 		return fmt.Errorf("end of transfer: byte %d lies before its start at byte %d", n, first)
 	}
 	last := w.filled
-	if err := w.takeFromAll(ctx, semEndAck, true); err != nil {
+	if err := w.takeFromAllLocked(ctx, semEndAck, true); err != nil {
 		return err
 	}
 	if w.filled != last {
@@ -267,7 +267,7 @@ func (w *Writer) End(ctx context.Context, n int) error {
 	w.inTransfer = false
 	w.opened = last + 1
 	m.opened.Store(w.opened)
-	return w.publish(false)
+	return w.publishLocked(false)
 }
 
 func giveBack(sets []semSet, sem int) (err error) {
@@ -312,13 +312,13 @@ func (w *Writer) StartAt(ctx context.Context, block uint64, offset int) error {
 	case offset < 0 || offset > w.m.blockSize:
 		return fmt.Errorf("start of transfer: offset %d is outside a block of %d bytes", offset, w.m.blockSize)
 	}
-	if err := w.takeFromAll(ctx, semStartAck, true); err != nil {
+	if err := w.takeFromAllLocked(ctx, semStartAck, true); err != nil {
 		return err
 	}
 	for b := block; b < w.filled; b++ {
 		w.m.published[w.m.slot(b)]++
 	}
-	w.start(block, offset)
+	w.startLocked(block, offset)
 	return w.announce(int(w.filled - block))
 }
 
@@ -336,7 +336,7 @@ func (w *Writer) Reset(ctx context.Context) error {
 	}
 	m := w.m
 	for i := range uint64(m.blocks) {
-		if err := w.reclaim(ctx, w.opened+i, true); err != nil {
+		if err := w.reclaimLocked(ctx, w.opened+i, true); err != nil {
 			return err
 		}
 	}
@@ -355,7 +355,9 @@ func (w *Writer) Reset(ctx context.Context) error {
 			m.lastBlock[x].Store(0)
 		}
 	}
-	w.opened, w.filled, w.pausedAt = 0, 0, 0
+	w.opened = 0
+	w.filled = 0
+	w.pausedAt = 0
 	m.opened.Store(0)
 	m.filled.Store(0)
 	m.ended.Store(0)

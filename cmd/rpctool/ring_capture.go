@@ -37,7 +37,9 @@ told is printed first.`,
   rpctool ring capture 192.0.2.1:0 --header obs.hdr --peer 192.0.2.2 --peer-qpn 0x11 --peer-psn 0`,
 		Args: cobra.ExactArgs(1),
 	}
-	key, asJSON, config := keyFlag(cmd), jsonFlag(cmd), captureFlags(cmd)
+	key := keyFlag(cmd)
+	asJSON := jsonFlag(cmd)
+	config := captureFlags(cmd)
 	header := cmd.Flags().String("header", "", "the `file` with the observation's header (required)")
 	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
 		if *header == "" {
@@ -74,7 +76,11 @@ func captureFlags(cmd *cobra.Command) func() capture.Config {
 	flags.IntVar((*int)(&peer.MTU), "peer-mtu", 0, "the sender's RDMA MTU (default: the port's)")
 	flags.Uint32Var(&peer.QKey, "qkey", 0, "the `Q_Key` of a static set-up in ud mode (default 0x11111111)")
 	return func() capture.Config {
-		cfg.Mode, cfg.PacketSize, cfg.Strip, cfg.Sequence, cfg.Device = stream.mode, int(stream.packetSize), int(stream.strip), stream.sequence, *device
+		cfg.Mode = stream.mode
+		cfg.PacketSize = int(stream.packetSize)
+		cfg.Strip = int(stream.strip)
+		cfg.Sequence = stream.sequence
+		cfg.Device = *device
 		if flags.Changed("cpu") {
 			cfg.CPU = cpu
 		}

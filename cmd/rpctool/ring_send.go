@@ -25,7 +25,9 @@ write, the last packet is padded with zeros.`,
 	}
 	var cfg capture.SendConfig
 	var size, rate cli.Size
-	flags, asJSON, device := cmd.Flags(), jsonFlag(cmd), selectorFlags(cmd)
+	flags := cmd.Flags()
+	asJSON := jsonFlag(cmd)
+	device := selectorFlags(cmd)
 	stream := addStreamFlags(cmd, "bytes to put before each packet's data, for the receiver to strip")
 	file := flags.String("file", "", "the `file` to send; - for standard input")
 	flags.Var(&size, "bytes", "the number of bytes of the test pattern to send")
@@ -57,10 +59,14 @@ write, the last packet is padded with zeros.`,
 		if cli.IsTerminal(os.Stderr) {
 			cfg.Progress = bar.Set
 		}
-		cfg.Mode, cfg.PacketSize, cfg.HeaderSize, cfg.Sequence = stream.mode, int(stream.packetSize), int(stream.strip), stream.sequence
+		cfg.Mode = stream.mode
+		cfg.PacketSize = int(stream.packetSize)
+		cfg.HeaderSize = int(stream.strip)
+		cfg.Sequence = stream.sequence
 		cfg.Rate, cfg.Device = float64(rate), *device
 		stats, err := capture.Send(cmd.Context(), args[0], data, cfg)
-		if bar.Done(); err != nil {
+		bar.Done()
+		if err != nil {
 			return captureUsage(err)
 		}
 		if *asJSON {

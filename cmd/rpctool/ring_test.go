@@ -8,6 +8,7 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/internal/testkit/ringtest"
 	"github.com/goverbs/goverbs/ringbuf"
 	"github.com/goverbs/goverbs/ringbuf/capture"
@@ -25,8 +26,10 @@ func wantRingSuccess(t *testing.T, p *testenv.Process) testenv.Result {
 
 func TestRingFromSenderToFile(t *testing.T) {
 	a, b := testenv.Devices()
-	key, dir, header := ringtest.Key(t).String(), t.TempDir(), filepath.Join(t.TempDir(), "obs.hdr")
-	ringtest.Check(t, os.WriteFile(header, []byte("\ufeffSOURCE J0437-4715 # a pulsar\r\nBW -400"), 0o600))
+	key := ringtest.Key(t).String()
+	dir := t.TempDir()
+	header := filepath.Join(t.TempDir(), "obs.hdr")
+	check.OK(t, os.WriteFile(header, []byte("\ufeffSOURCE J0437-4715 # a pulsar\r\nBW -400"), 0o600))
 	runTool(t, "ring", "create", "-k", "0x"+key, "-b", "413184", "-n", "8")
 	disk, _ := startServer(t, "ring", "todisk", "-k", key, "-D", dir, "-s")
 	receiver, address := startServer(t, "ring", "capture", b.IPv4.String()+":0", "-k", key, "--header", header, "-s", "--json")
@@ -55,12 +58,14 @@ func TestRingFromSenderToFile(t *testing.T) {
 
 func TestRingFullDiskAndSIGTERM(t *testing.T) {
 	const block = 64 << 10
-	ring, small, large := ringtest.New(t, ringbuf.Config{BlockSize: block, Blocks: 8}), t.TempDir(), t.TempDir()
+	ring := ringtest.New(t, ringbuf.Config{BlockSize: block, Blocks: 8})
+	small := t.TempDir()
+	large := t.TempDir()
 	key, data := ring.Key().String(), ringtest.Data(1, 6*block+5)
 	if err := syscall.Mount("tmpfs", small, "tmpfs", 0, "size=160k"); err != nil {
 		t.Fatalf("mounting a small disk: %v", err)
 	}
-	t.Cleanup(func() { ringtest.Check(t, syscall.Unmount(small, 0)) })
+	t.Cleanup(func() { check.OK(t, syscall.Unmount(small, 0)) })
 	runTool(t, "ring", "fromdisk", "-k", key, ringtest.WriteFile(t, "SOURCE Vela\n", data))
 	wantFailure(t, 1, "no space left on device; block 2 and all after it remain", "ring", "todisk", "-k", key, "-D", small)
 

@@ -70,7 +70,8 @@ func ringToDisk(ctx context.Context, ring *ringbuf.Ring, cfg dada.DiskConfig) er
 	for ctx.Err() == nil {
 		moment, cancel := context.WithTimeout(ctx, 250*time.Millisecond)
 		err := writer.Wait(moment)
-		if cancel(); !errors.Is(err, context.DeadlineExceeded) {
+		cancel()
+		if !errors.Is(err, context.DeadlineExceeded) {
 			break
 		}
 		bar.Set(writer.Stats().Bytes)

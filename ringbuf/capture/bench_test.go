@@ -8,6 +8,7 @@ import (
 	"strconv"
 	"testing"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/internal/testkit/peertools"
 	"github.com/goverbs/goverbs/internal/testkit/ringtest"
 	"github.com/goverbs/goverbs/ringbuf/dada"
@@ -44,19 +45,19 @@ func BenchmarkWriteCapture(b *testing.B) {
 func captureRate(b *testing.B) float64 {
 	ctx, ring := ringtest.Context(b), ringtest.New(b, telescope)
 	receiver, err := Listen(ctx, onDeviceB(), ring, Config{Header: new(dada.Header), Single: true})
-	ringtest.Check(b, err)
+	check.OK(b, err)
 	reader, err := ring.LockReader(ctx)
-	ringtest.Check(b, err)
+	check.OK(b, err)
 	result := make(chan error)
 	go func() { result <- receiver.Run(ctx) }()
 	sender := testenv.Start(b, testenv.Command{Role: benchSender, Args: []string{receiver.Addr().String()}})
 	n := 0
 	for last := false; !last; { // in place, since perftest copies nothing either
 		block, err := reader.Next(ctx)
-		ringtest.Check(b, errors.Join(err, reader.Release()))
+		check.OK(b, errors.Join(err, reader.Release()))
 		n, last = n+len(block.Data), block.Last
 	}
-	ringtest.Check(b, errors.Join(<-result, reader.Close(), receiver.Close()))
+	check.OK(b, errors.Join(<-result, reader.Close(), receiver.Close()))
 	rate, err := strconv.ParseFloat(sender.WaitFor("MB/s "), 64)
 	if err != nil || n != benchBlocks*ringtest.BlockSize || sender.Wait().Status != 0 {
 		b.Fatalf("captured %d bytes: %v", n, err)

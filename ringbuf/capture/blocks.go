@@ -34,7 +34,7 @@ func newBlockStream(r *Receiver, l *link) (stream, error) {
 	if l.conn != nil {
 		s.since = time.Now()
 	}
-	return s, l.listen(controlDepth)
+	return s, l.expectControl(controlDepth)
 }
 
 func (s *blockStream) state() (ended, hasRoom bool) { return s.ended, s.granted > 0 || s.diverted }
@@ -54,7 +54,7 @@ func (s *blockStream) step(ctx context.Context, wait bool) (bool, error) {
 			return false, err
 		}
 	}
-	if _, hasRoom := s.state(); wait && !hasRoom && !s.since.IsZero() && s.link.canTell() {
+	if _, hasRoom := s.state(); wait && !hasRoom && !s.since.IsZero() && s.link.canSendControl() {
 		if err := s.sink.await(s.ticker.next(ctx)); err != nil {
 			return false, err
 		}
@@ -65,22 +65,22 @@ func (s *blockStream) step(ctx context.Context, wait bool) (bool, error) {
 		err = s.take(ctx, &completions[i])
 	}
 	if err == nil {
-		err = s.link.listen(len(completions))
+		err = s.link.expectControl(len(completions))
 	}
 	return len(completions) > 0, err
 }
 
 func (s *blockStream) offer() error {
 	size := s.sink.ring.BlockSize()
-	for !s.since.IsZero() && !s.diverted && s.granted < maxGrants && s.link.canTell() {
+	for !s.since.IsZero() && !s.diverted && s.granted < maxGrants && s.link.canSendControl() {
 		block, ok, err := s.sink.Open()
 		switch {
 		case ok:
 			s.granted++
-			err = s.lend(block.Slot, s.memory.region.Remote(block.Slot, 0, size))
+			err = s.sendGrant(block.Slot, s.memory.region.Remote(block.Slot, 0, size))
 		case err == nil && s.drop && s.granted == 0:
 			s.diverted = true
-			return s.lend(s.sink.ring.Blocks(), s.memory.scratch.Remote(0, size))
+			return s.sendGrant(s.sink.ring.Blocks(), s.memory.scratch.Remote(0, size))
 		}
 		if !ok || err != nil {
 			return err
@@ -89,8 +89,8 @@ func (s *blockStream) offer() error {
 	return nil
 }
 
-func (s *blockStream) lend(slot int, block work.Remote) error {
-	return s.link.tell(work.Send{Op: work.OpSendImm, Imm: uint32(slot), Inline: appendGrant(s.grant[:0], block)})
+func (s *blockStream) sendGrant(slot int, block work.Remote) error {
+	return s.link.sendControl(work.Send{Op: work.OpSendImm, Imm: uint32(slot), Inline: appendGrant(s.grant[:0], block)})
 }
 
 func (s *blockStream) take(ctx context.Context, c *work.Completion) error {

@@ -68,7 +68,9 @@ func newLink(pd *uverbs.PD, conn *rdmacm.Conn, shape linkShape) (_ *link, err er
 	if kind, apart := map[Mode]uverbs.QPType{ModeUD: uverbs.UD, ModeRaw: uverbs.RawPacket}[shape.mode]; apart {
 		config := uverbs.QPConfig{Type: kind, SendCQ: l.cq, SendDepth: -1, RecvDepth: shape.recvDepth, RecvSGE: scatter}
 		if shape.sendDepth > 0 {
-			config.SendDepth, config.RecvDepth, config.SignalAll = shape.sendDepth, -1, true
+			config.SendDepth = shape.sendDepth
+			config.RecvDepth = -1
+			config.SignalAll = true
 		}
 		if l.data, err = pd.CreateQP(config); err != nil || conn == nil {
 			return l, err
@@ -108,13 +110,13 @@ func (l *link) poll(ctx context.Context, wait bool) ([]work.Completion, error) {
 		if n == 0 && ended != nil {
 			return nil, fmt.Errorf("%w: %w", errPeerLost, ended)
 		}
-		if good := l.sift(l.completions[:n]); len(good) > 0 || n == 0 {
+		if good := l.keepSuccesses(l.completions[:n]); len(good) > 0 || n == 0 {
 			return good, nil
 		}
 	}
 }
 
-func (l *link) sift(all []work.Completion) []work.Completion {
+func (l *link) keepSuccesses(all []work.Completion) []work.Completion {
 	good := all[:0]
 	for i := range all {
 		switch c := &all[i]; {
@@ -149,21 +151,21 @@ func (l *link) probe() error {
 		return nil
 	}
 	l.heard = time.Now()
-	return l.tell(work.Send{Op: work.OpWrite})
+	return l.sendControl(work.Send{Op: work.OpWrite})
 }
 
-func (l *link) canTell() bool { return l.controlSends < controlDepth }
+func (l *link) canSendControl() bool { return l.controlSends < controlDepth }
 
-// tell posts a control message, for which there must be room.
-func (l *link) tell(message work.Send) error {
+// sendControl posts a control message, for which there must be room.
+func (l *link) sendControl(message work.Send) error {
 	message.ID = controlID
 	l.controlSends++
 	_, err := l.control.PostSend([]work.Send{message})
 	return err
 }
 
-// listen posts n receives for control messages that are only immediate data.
-func (l *link) listen(n int) error {
+// expectControl posts n receives for control messages that are only immediate data.
+func (l *link) expectControl(n int) error {
 	for range n {
 		if _, err := l.control.PostRecv([]work.Recv{{ID: controlID}}); err != nil {
 			return err

@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"testing"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/internal/testkit/ringtest"
 	"github.com/goverbs/goverbs/ringbuf"
 	"github.com/goverbs/goverbs/ringbuf/dada"
@@ -58,7 +59,7 @@ func newStation(t *testing.T, address string, geometry ringbuf.Config, cfg Confi
 	ctx, stop := context.WithCancel(ringtest.Context(t))
 	var err error
 	s.Receiver, err = Listen(ctx, address, s.ring, cfg)
-	ringtest.Check(t, err)
+	check.OK(t, err)
 	ringtest.CloseLater(t, s.Receiver)
 	s.stop = stop
 	go func() { s.result <- s.Run(ctx) }()
@@ -68,13 +69,14 @@ func newStation(t *testing.T, address string, geometry ringbuf.Config, cfg Confi
 // wait waits for Run to succeed.
 func (s *station) wait() Stats {
 	s.t.Helper()
-	ringtest.Check(s.t, <-s.result)
+	check.OK(s.t, <-s.result)
 	return s.Stats()
 }
 
 // send starts a sender across the wire, and returns a wait for its result.
 func (s *station) send(data io.Reader, cfg SendConfig) (wait func() error) {
-	if cfg.Mode = s.cfg.Mode; !cfg.Mode.isUDP() {
+	cfg.Mode = s.cfg.Mode
+	if !cfg.Mode.isUDP() {
 		a, _ := testenv.Devices()
 		cfg.Source = a.IPv4
 	}
@@ -93,14 +95,14 @@ func (s *station) read() (*dada.Header, []byte) {
 	var err error
 	if s.reader == nil {
 		s.reader, err = dada.LockReader(ctx, s.ring)
-		ringtest.Check(s.t, err)
+		check.OK(s.t, err)
 		ringtest.CloseLater(s.t, s.reader)
 	}
 	header, err := s.reader.ReadHeader(ctx)
-	ringtest.Check(s.t, err)
+	check.OK(s.t, err)
 	var data bytes.Buffer
 	_, err = io.Copy(&data, s.reader.Data().Stream(ctx))
-	ringtest.Check(s.t, err)
+	check.OK(s.t, err)
 	return header, data.Bytes()
 }
 
@@ -114,7 +116,7 @@ func (s *station) wantData(want []byte) {
 // it keeps open.
 func (s *station) awaitFull() {
 	s.t.Helper()
-	testenv.Eventually(s.t, "the ring is full", func() bool {
+	check.Eventually(s.t, "the ring is full", func() bool {
 		status, err := s.ring.Status()
 		return err == nil && status.FreeBlocks <= 1
 	})

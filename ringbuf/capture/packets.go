@@ -126,7 +126,8 @@ func (s *packetStream) step(ctx context.Context, wait bool) (bool, error) {
 func (s *packetStream) take(a arrival) error {
 	data := s.placer.Oldest().Data
 	at := func(i int) byte { // counting from the start of the packet
-		if i += s.layout.framing; i >= len(a.prefix) {
+		i += s.layout.framing
+		if i >= len(a.prefix) {
 			return data[i-len(a.prefix)]
 		}
 		return a.prefix[i]
@@ -150,7 +151,8 @@ func (s *packetStream) take(a arrival) error {
 	case whole: // behind the end mark
 		s.placer.Late++
 	case !isMark:
-		if s.wrongLength++; s.wrongLength == 1 {
+		s.wrongLength++
+		if s.wrongLength == 1 {
 			slog.Warn("leaving out packets of the wrong length", "got", a.length-s.layout.framing, "want", s.cfg.PacketSize)
 		}
 	case !s.ended:
@@ -161,13 +163,15 @@ func (s *packetStream) take(a arrival) error {
 
 func (s *packetStream) end(mark endMark) {
 	_, started := s.placer.Started()
-	if s.ended = started || s.connected; !s.ended {
+	s.ended = started || s.connected
+	if !s.ended {
 		return
 	}
 	if mark.numbered {
 		s.placer.EndBefore(mark.next)
 	}
-	if s.lost = max(mark.count-s.placer.Covered(), 0); s.lost > 0 {
+	s.lost = max(mark.count-s.placer.Covered(), 0)
+	if s.lost > 0 {
 		slog.Warn("packets were lost and could not be replaced with zeros, so later data stands too early", "packets", s.lost)
 	}
 }

@@ -22,7 +22,7 @@ type queueSource struct {
 	arrivals []arrival
 	next     int // the prefix for the next receive
 
-	posted, filled, lost, told uint32 // these wrap
+	posted, filled, lost, granted uint32 // these wrap
 }
 
 func newQueueSource(r *Receiver, l *link) (packetSource, error) {
@@ -32,7 +32,7 @@ func newQueueSource(r *Receiver, l *link) (packetSource, error) {
 		requests: make([]work.Recv, 0, depth), scatter: make([]work.Local, 0, 3*depth), arrivals: make([]arrival, 0, batchSize),
 	}
 	if l.control != nil && l.control != l.data {
-		return q, l.listen(controlDepth)
+		return q, l.expectControl(controlDepth)
 	}
 	return q, nil
 }
@@ -63,18 +63,20 @@ func (q *queueSource) post(t place.Target) {
 func (q *queueSource) flush() error {
 	if len(q.requests) > 0 {
 		n, err := q.link.data.PostRecv(q.requests)
-		q.requests, q.scatter, q.posted = q.requests[:0], q.scatter[:0], q.posted+uint32(n)
+		q.requests = q.requests[:0]
+		q.scatter = q.scatter[:0]
+		q.posted = q.posted + uint32(n)
 		if err != nil {
 			return err
 		}
 	}
 	limit, quarter := q.posted+q.lost, int32(q.layout.depth/4)
-	fresh, left := int32(limit-q.told), int32(q.told-q.filled-q.lost)
-	if q.link.conn == nil || !q.link.canTell() || fresh <= 0 || fresh < quarter && left > quarter {
+	fresh, left := int32(limit-q.granted), int32(q.granted-q.filled-q.lost)
+	if q.link.conn == nil || !q.link.canSendControl() || fresh <= 0 || fresh < quarter && left > quarter {
 		return nil
 	}
-	q.told = limit
-	return q.link.tell(work.Send{Op: work.OpSendImm, Imm: limit})
+	q.granted = limit
+	return q.link.sendControl(work.Send{Op: work.OpSendImm, Imm: limit})
 }
 
 func (q *queueSource) receive(ctx context.Context, wait bool) ([]arrival, error) {
@@ -84,7 +86,7 @@ func (q *queueSource) receive(ctx context.Context, wait bool) ([]arrival, error)
 	for i := 0; i < len(completions) && err == nil; i++ {
 		c := &completions[i]
 		if c.ID == controlID {
-			q.lost, err = c.Imm-q.filled, q.link.listen(1)
+			q.lost, err = c.Imm-q.filled, q.link.expectControl(1)
 			continue
 		}
 		q.filled++

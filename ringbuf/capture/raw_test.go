@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5test"
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/testenv"
 )
 
@@ -22,9 +23,13 @@ type rawStation struct {
 func newRawStation(t *testing.T, group string, cfg Config) rawStation {
 	_, b := testenv.Devices() // the card borrows its address, so that a socket can hold the port
 	card := mlx5test.Attach(t, mlx5test.Config{Addr: b.IPv4})
-	cfg.Mode, cfg.PacketSize, cfg.Device.Device, cfg.Device.Source = ModeRaw, rawPayload, card.Name, b.IPv4
+	cfg.Mode = ModeRaw
+	cfg.PacketSize = rawPayload
+	cfg.Device.Device = card.Name
+	cfg.Device.Source = b.IPv4
 	geometry := telescope
-	if geometry.BlockSize -= 64 * cfg.Strip; group != "" {
+	geometry.BlockSize -= 64 * cfg.Strip
+	if group != "" {
 		return rawStation{newStation(t, group, geometry, cfg), card, net.HardwareAddr{1, 0, 0x5e, 0x7f, 7, 1}}
 	}
 	return rawStation{newStation(t, onDeviceB(), geometry, cfg), card, card.MAC}
@@ -41,7 +46,7 @@ func (s rawStation) frame(to netip.AddrPort, payload []byte) []byte {
 func (s rawStation) inject(payload []byte) []byte {
 	frame := s.frame(s.Addr(), payload)
 	if !s.card.Inject(frame) {
-		testenv.Eventually(s.t, "the card takes a frame", func() bool { return s.card.Inject(frame) })
+		check.Eventually(s.t, "the card takes a frame", func() bool { return s.card.Inject(frame) })
 	}
 	return frame
 }
@@ -62,7 +67,7 @@ func TestRawFrames(t *testing.T) {
 	}
 	s.inject(endMark{}.encode())
 	s.wantData(want)
-	testenv.Eventually(t, "the observation is counted", func() bool { return s.Stats().Observations == 1 })
+	check.Eventually(t, "the observation is counted", func() bool { return s.Stats().Observations == 1 })
 	if got := s.Stats(); got != (Stats{Observations: 1, Bytes: int64(len(want)), Packets: 5*64 + 3}) {
 		t.Errorf("in order: %+v", got)
 	}

@@ -14,6 +14,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/internal/testkit/ringtest"
 	"github.com/goverbs/goverbs/ringbuf"
 	"github.com/goverbs/goverbs/ringbuf/dada"
@@ -36,7 +37,7 @@ func TestFromSenderToFiles(t *testing.T) {
 		testenv.CheckLeaks(t)
 		packetSize, size := 6456, 10*ringtest.BlockSize+6456
 		var loss *testenv.Impairment
-		switch mode { //nolint:exhaustive // send mode takes the values above
+		switch mode { // send mode takes the values above
 		case ModeWrite:
 			size += 1234
 		case ModeUD:
@@ -45,20 +46,22 @@ func TestFromSenderToFiles(t *testing.T) {
 		if mode != ModeUD {
 			loss = testenv.Impair(t, testenv.Faults{LossPercent: 2})
 		}
-		data, dir, before := ringtest.Data(1, size), t.TempDir(), time.Now().Truncate(time.Second)
+		data := ringtest.Data(1, size)
+		dir := t.TempDir()
+		before := time.Now().Truncate(time.Second)
 		s := newStation(t, onDeviceB(), telescope, Config{Mode: mode, PacketSize: packetSize, Single: true, Header: ringtest.Header(t, "FILE_SIZE 2000000")})
 		sent := s.send(bytes.NewReader(data), SendConfig{})
 		s.awaitFull()
 		disk, err := dada.StartDiskWriter(t.Context(), s.ring, dada.DiskConfig{Dir: dir, Single: true})
-		ringtest.Check(t, err)
-		ringtest.Check(t, errors.Join(sent(), disk.Wait(ringtest.Context(t))))
+		check.OK(t, err)
+		check.OK(t, errors.Join(sent(), disk.Wait(ringtest.Context(t))))
 
 		names, got := ringtest.ReadFiles(t, dir)
 		if len(names) != 3 || sha256.Sum256(got) != sha256.Sum256(data) {
 			t.Errorf("%d bytes became %d others, in %q", size, len(got), names)
 		}
 		h, err := dada.ReadHeader(filepath.Join(dir, names[0]))
-		ringtest.Check(t, err)
+		check.OK(t, err)
 		if start, err := h.UTCStart(); start.Before(before) || start.After(time.Now()) {
 			t.Errorf("UTC_START is %v: %v", start, err)
 		}
@@ -85,7 +88,7 @@ func TestStreamsEndAnywhere(t *testing.T) {
 				data = append(bytes.Clone(data), make([]byte, -size&(DefaultPacketSize-1))...)
 			}
 			s.wantData(data)
-			ringtest.Check(t, sent())
+			check.OK(t, sent())
 		}
 		s.stop()
 		if stats := s.wait(); stats.Observations != 4 || stats.Interrupted+stats.Moved != 0 {
@@ -100,7 +103,7 @@ func TestBlocksLongerThanOneWrite(t *testing.T) {
 	data := ringtest.Data(1, 3*(maxChunk-100)) // ends where a Write does
 	sent := s.send(bytes.NewReader(data), SendConfig{})
 	s.wantData(data)
-	ringtest.Check(t, sent())
+	check.OK(t, sent())
 }
 
 // wantPlacedOrZeroed checks each packet's place against the counters.
@@ -134,7 +137,7 @@ func TestDatagramsUnderLoss(t *testing.T) {
 	data := ringtest.Data(1, 9*ringtest.BlockSize)
 	sent := s.send(bytes.NewReader(data), SendConfig{HeaderSize: strip, Sequence: sequence})
 	_, got := s.read()
-	ringtest.Check(t, sent())
+	check.OK(t, sent())
 	stats := s.wait()
 	wantPlacedOrZeroed(t, got, data, stored, stats)
 	if loss.Dropped() == 0 || stats.Moved == 0 || stats.Duplicates == 0 {
@@ -146,7 +149,7 @@ func TestFullRingDropsAndCounts(t *testing.T) {
 	eachMode(t, handshakeModes, func(t *testing.T, mode Mode) {
 		s := newStation(t, onDeviceB(), small, Config{Mode: mode, Drop: true, Single: true})
 		data := ringtest.Data(1, 10*small.BlockSize)
-		ringtest.Check(t, s.send(bytes.NewReader(data), SendConfig{})())
+		check.OK(t, s.send(bytes.NewReader(data), SendConfig{})())
 		want := Stats{Observations: 1, Bytes: int64(4 * small.BlockSize), Packets: 32, Dropped: 48}
 		if mode == ModeWrite {
 			want.Packets, want.Dropped = 4, 6
@@ -163,7 +166,7 @@ func TestStopOnAFullRingEndsTheTransfer(t *testing.T) {
 		s := newStation(t, onDeviceB(), small, Config{Mode: mode})
 		data := ringtest.Data(1, 10*small.BlockSize)
 		sent := s.send(bytes.NewReader(data), SendConfig{})
-		testenv.Eventually(t, "the ring is full", func() bool {
+		check.Eventually(t, "the ring is full", func() bool {
 			return s.Stats().Packets == map[bool]int64{true: 4, false: 32}[mode == ModeWrite]
 		})
 		s.stop()
@@ -185,14 +188,15 @@ func TestDeadSenderEndsTheTransfer(t *testing.T) {
 			data := ringtest.Data(1, 2*small.BlockSize+100)
 			source, release := stalling(data)
 			sent := s.send(source, SendConfig{})
-			testenv.Eventually(t, "two blocks have arrived", func() bool { return s.Stats().Packets == 2 })
+			check.Eventually(t, "two blocks have arrived", func() bool { return s.Stats().Packets == 2 })
 			if how == "unplugged" {
 				testenv.Impair(t, testenv.Faults{LossPercent: 100})
 			} else {
 				release()
 			}
 			s.wantData(data[:2*small.BlockSize])
-			if release(); sent() == nil || s.wait().Interrupted != 1 {
+			release()
+			if sent() == nil || s.wait().Interrupted != 1 {
 				t.Errorf("nobody noticed: %+v", s.Stats())
 			}
 		})
@@ -203,7 +207,7 @@ func TestIdleReceiverLeavesNothingInTheRing(t *testing.T) {
 	eachMode(t, []Mode{ModeWrite, ModeUDP}, func(t *testing.T, mode Mode) {
 		testenv.CheckLeaks(t)
 		s := newStation(t, onDeviceB(), small, Config{Mode: mode, CPU: new(0)})
-		testenv.Eventually(t, "a thread is pinned", func() bool {
+		check.Eventually(t, "a thread is pinned", func() bool {
 			threads, _ := filepath.Glob("/proc/self/task/*/status")
 			for _, name := range threads {
 				if status, _ := os.ReadFile(name); bytes.Contains(status, []byte("Cpus_allowed_list:\t0\n")) {
@@ -212,7 +216,7 @@ func TestIdleReceiverLeavesNothingInTheRing(t *testing.T) {
 			}
 			return false
 		})
-		ringtest.Check(t, s.Close())
+		check.OK(t, s.Close())
 		s.wait()
 		for _, ring := range []*ringbuf.Ring{s.ring, s.ring.Headers()} {
 			if status, err := ring.Status(); err != nil || status.Writer != (ringbuf.WriterStatus{}) {
@@ -223,13 +227,6 @@ func TestIdleReceiverLeavesNothingInTheRing(t *testing.T) {
 			t.Errorf("Run after Close: %v", err)
 		}
 	})
-}
-
-func wantError(t *testing.T, err error, text string) {
-	t.Helper()
-	if err == nil || !strings.Contains(err.Error(), text) {
-		t.Errorf("got %v, want %q", err, text)
-	}
 }
 
 func TestRefusals(t *testing.T) {
@@ -252,7 +249,7 @@ func TestRefusals(t *testing.T) {
 			cfg.Header = new(dada.Header)
 		}
 		_, err := Listen(t.Context(), onDeviceB(), ring, cfg)
-		wantError(t, err, want)
+		check.Says(t, err, want)
 	}
 	s := newStation(t, onDeviceB(), small, Config{Mode: ModeSend, Single: true})
 	for want, cfg := range map[string]SendConfig{
@@ -260,24 +257,24 @@ func TestRefusals(t *testing.T) {
 		"takes packets of 1024":    {Source: a.IPv4, Mode: ModeSend, PacketSize: 512},
 	} {
 		_, err := Send(ringtest.Context(t), s.Addr().String(), strings.NewReader("data"), cfg)
-		wantError(t, err, want)
+		check.Says(t, err, want)
 	}
 	data := ringtest.Data(1, DefaultPacketSize)
-	ringtest.Check(t, s.send(bytes.NewReader(data), SendConfig{})())
+	check.OK(t, s.send(bytes.NewReader(data), SendConfig{})())
 	s.wantData(data)
 }
 
 func TestRegistrations(t *testing.T) {
 	a, _ := testenv.Devices()
 	device, err := uverbs.Open(a.Name)
-	ringtest.Check(t, err)
+	check.OK(t, err)
 	ring := ringtest.New(t, telescope)
 	ringtest.CloseLater(t, device)
 	pd, err := device.AllocPD()
-	ringtest.Check(t, err)
+	check.OK(t, err)
 	for limit, want := range map[uint64]int{device.Attr().MaxMRSize: 1, 3 * 413696: 3, 413696: 8} {
 		region, err := register(pd, ring, uverbs.LocalWrite, limit)
-		ringtest.Check(t, err)
+		check.OK(t, err)
 		first, last := region.Local(0, 0, 1), region.Local(7, 5, ringtest.BlockSize-5)
 		if len(region.mrs) != want || !last.Valid() || last.Addr-first.Addr != 7*413696+5 || (last.Key == first.Key) != (want == 1) {
 			t.Errorf("limit %d: %d regions, from %+v to %+v", limit, len(region.mrs), first, last)
@@ -285,10 +282,10 @@ func TestRegistrations(t *testing.T) {
 		if region.Local(0, 1, ringtest.BlockSize).Valid() || region.Remote(8, 0, 1).Valid() {
 			t.Error("a slice outside the blocks is valid")
 		}
-		ringtest.Check(t, region.Close())
+		check.OK(t, region.Close())
 	}
 	_, err = register(pd, ring, uverbs.LocalWrite, 4096)
-	wantError(t, err, "exceed the device's limit")
+	check.Says(t, err, "exceed the device's limit")
 }
 
 func TestStaticSetUpWithACSender(t *testing.T) {
@@ -300,17 +297,17 @@ func TestStaticSetUpWithACSender(t *testing.T) {
 			size = small.BlockSize + DefaultPacketSize
 		}
 		data, file := ringtest.Data(1, size), filepath.Join(t.TempDir(), "data")
-		ringtest.Check(t, os.WriteFile(file, data, 0o600))
+		check.OK(t, os.WriteFile(file, data, 0o600))
 		start := func() (*testenv.Process, io.WriteCloser) {
 			stdin, tell, err := os.Pipe()
-			ringtest.Check(t, err)
+			check.OK(t, err)
 			ringtest.CloseLater(t, stdin)
 			args := []string{mode.String(), a.Name, strconv.Itoa(a.GIDIndex(t, a.IPv4)), file, strconv.Itoa(DefaultPacketSize)}
 			return testenv.Start(t, testenv.Command{Path: program, Args: args, Stdin: stdin}), tell
 		}
 		sender, tell := start()
 		qpn, err := strconv.ParseUint(sender.WaitFor("qpn "), 10, 24)
-		ringtest.Check(t, err)
+		check.OK(t, err)
 		s := newStation(t, onDeviceB(), small, Config{Mode: mode, Static: &Peer{Addr: a.IPv4, QPN: uint32(qpn)}})
 		e := s.Endpoint()
 		if mode == ModeWrite && (e.Stride != s.ring.Stride() || e.RKey == 0 || e.Address == 0) {
@@ -318,15 +315,16 @@ func TestStaticSetUpWithACSender(t *testing.T) {
 		}
 		finish := func() {
 			_, err := fmt.Fprintln(tell, e.GID, e.QPN, e.PSN, e.QKey)
-			ringtest.Check(t, errors.Join(err, tell.Close()))
+			check.OK(t, errors.Join(err, tell.Close()))
 			s.wantData(data)
 			if result := sender.Wait(); result.Status != 0 {
 				t.Errorf("%+v", result)
 			}
 		}
-		if finish(); mode == ModeUD { // the same endpoint serves the next observation
+		finish()
+		if mode == ModeUD { // the same endpoint serves the next observation
 			sender, tell = start()
-			testenv.Eventually(t, "the receiver is ready again", func() bool {
+			check.Eventually(t, "the receiver is ready again", func() bool {
 				status, err := s.ring.Status()
 				return err == nil && status.Writer.OpenBlocks >= 2
 			})

@@ -102,7 +102,8 @@ const paceSlack = 2 * time.Millisecond
 
 // sent counts data that took wire bytes, and says how long the rate needs.
 func (s *sender) sent(data, wire int) time.Duration {
-	if s.stats.Bytes += int64(data); s.cfg.Progress != nil {
+	s.stats.Bytes += int64(data)
+	if s.cfg.Progress != nil {
 		s.cfg.Progress(s.stats.Bytes)
 	}
 	if s.cfg.Rate == 0 {

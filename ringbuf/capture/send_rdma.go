@@ -91,7 +91,8 @@ func (s *sender) handshake(ctx context.Context, pd *uverbs.PD, out *queueOutlet)
 		return 0, err
 	}
 	answer, err := parseHello(conn.PeerData())
-	if size = int(answer.size); err != nil {
+	size = int(answer.size)
+	if err != nil {
 		return 0, err
 	}
 	if answer.mode != s.cfg.Mode || size == 0 || size >= lastFlag {
@@ -112,11 +113,11 @@ func (s *sender) handshake(ctx context.Context, pd *uverbs.PD, out *queueOutlet)
 	if size > int(conn.MTU()) {
 		return 0, errAboveMTU(size, conn.MTU())
 	}
-	return size, out.aim(pd, answer)
+	return size, out.openDatagramPath(pd, answer)
 }
 
-// aim sends datagrams along the connection's path.
-func (o *queueOutlet) aim(pd *uverbs.PD, receiver hello) error {
+// openDatagramPath sends datagrams along the connection's path.
+func (o *queueOutlet) openDatagramPath(pd *uverbs.PD, receiver hello) error {
 	attr, err := o.link.control.Query()
 	if err != nil {
 		return err
@@ -172,11 +173,11 @@ func (o *queueOutlet) take(c *work.Completion) error {
 // report tells the receiver how many datagrams were sent, once any that were
 // not lost have had time to arrive.
 func (o *queueOutlet) report() error {
-	if o.dest == nil || o.reported == uint32(o.posted) || !o.link.canTell() || time.Since(o.link.heard) < tick/2 {
+	if o.dest == nil || o.reported == uint32(o.posted) || !o.link.canSendControl() || time.Since(o.link.heard) < tick/2 {
 		return nil
 	}
 	o.reported = uint32(o.posted)
-	return o.link.tell(work.Send{Op: work.OpSendImm, Imm: o.reported})
+	return o.link.sendControl(work.Send{Op: work.OpSendImm, Imm: o.reported})
 }
 
 func (o *queueOutlet) hasBuffer() bool { return o.posted-o.completed < uint64(o.count) }
@@ -200,7 +201,8 @@ func (o *queueOutlet) queue(request work.Send, length int) error {
 		request.Local = o.gather[i : i+1]
 	}
 	o.posted++
-	if o.batch = append(o.batch, request); len(o.batch) < sendBatch {
+	o.batch = append(o.batch, request)
+	if len(o.batch) < sendBatch {
 		return nil
 	}
 	return o.flush()
@@ -232,7 +234,8 @@ func (s *sender) sendBlocks(ctx context.Context, out *queueOutlet, blockSize int
 			}
 			request.Remote = out.grants[0].Slice(used, n)
 		}
-		if used += n; ended || used == blockSize {
+		used += n
+		if ended || used == blockSize {
 			request.Op, request.Imm = work.OpWriteImm, uint32(used)
 			if ended {
 				request.Imm |= lastFlag
@@ -276,7 +279,8 @@ func (s *sender) sendMessages(ctx context.Context, out *queueOutlet) error {
 		if out.dest == nil || ctx.Err() != nil {
 			return err
 		}
-		if sleep(ctx, tick, conn.Done()); conn.Err() != nil {
+		sleep(ctx, tick, conn.Done())
+		if conn.Err() != nil {
 			break
 		}
 	}

@@ -95,7 +95,8 @@ func (s *sink) begin(ctx context.Context, at time.Time, skipped int64) error {
 	h := s.header.Clone()
 	if _, err := h.UTCStart(); errors.Is(err, dada.ErrUnset) {
 		// The stamp is the time of the ring's first byte, so nothing lies between.
-		if h.SetUTCStart(at); skipped > 0 {
+		h.SetUTCStart(at)
+		if skipped > 0 {
 			slog.Warn("stamping UTC_START in mid-stream; give it in the header to keep the sender's time", "bytes_before", skipped)
 			skipped = 0
 		}
@@ -122,7 +123,8 @@ func (s *sink) begin(ctx context.Context, at time.Time, skipped int64) error {
 
 // end ends the observation, if one has begun, with n bytes of the oldest block.
 func (s *sink) end(ctx context.Context, n int) error {
-	if s.lent = 0; !s.begun {
+	s.lent = 0
+	if !s.begun {
 		return nil
 	}
 	if err := s.data.End(ctx, n); err != nil {

@@ -71,7 +71,8 @@ func listenUDP(ctx context.Context, address string, cfg *Config) (conn *net.UDPC
 	}
 	network := "udp4"
 	if addr.Addr().Is6() {
-		if network = "udp"; cfg.Mode == ModeRaw || cfg.Frames {
+		network = "udp"
+		if cfg.Mode == ModeRaw || cfg.Frames {
 			return nil, addr, invalid("frames with a %d-byte header are IPv4, and %v is not", FrameHeaderSize, addr.Addr())
 		}
 	}
@@ -177,7 +178,8 @@ func (s *socketSource) recvmmsg(fd uintptr) bool {
 	if errno == unix.EAGAIN {
 		return !s.wait
 	}
-	if s.errno = errno; errno == 0 {
+	s.errno = errno
+	if errno == 0 {
 		s.received = int(n)
 	}
 	return true
@@ -198,7 +200,9 @@ func (s *socketSource) receive(ctx context.Context, wait bool) ([]arrival, error
 		}
 		s.deadline = deadline
 	}
-	s.wait, s.received, s.errno = wait, 0, 0
+	s.wait = wait
+	s.received = 0
+	s.errno = 0
 	if err := s.raw.Read(s.read); err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
 		return nil, err
 	}
@@ -225,7 +229,9 @@ func putFrameHeader(frame []byte, from, to netip.AddrPort, length int) {
 	ip, udp := frame[14:][:ipSize], frame[14+ipSize:]
 	source, destination := from.Addr().As4(), to.Addr().As4()
 	binary.BigEndian.PutUint16(frame[12:], unix.ETH_P_IP)
-	ip[0], ip[8], ip[9] = 0x45, 64, unix.IPPROTO_UDP // version and length, time to live, protocol
+	ip[0] = 0x45
+	ip[8] = 64
+	ip[9] = unix.IPPROTO_UDP // version and length, time to live, protocol
 	binary.BigEndian.PutUint16(ip[2:], uint16(ipSize+udpSize+length))
 	copy(ip[12:], source[:])
 	copy(ip[16:], destination[:])

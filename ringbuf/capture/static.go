@@ -87,7 +87,9 @@ func (s *staticLink) connect() (*link, error) {
 }
 
 func (s *staticLink) reset() error {
-	s.connected, s.failure, s.controlSends = false, nil, 0
+	s.connected = false
+	s.failure = nil
+	s.controlSends = 0
 	return s.data.Modify(uverbs.QPAttr{State: uverbs.StateReset}, uverbs.AttrState)
 }
 
@@ -101,7 +103,9 @@ func (f *fabric) endpoint() Endpoint {
 	e.PSN = s.local.PSN
 	if f.cfg.Mode == ModeWrite {
 		first := f.region.Remote(0, 0, e.BlockSize)
-		e.RKey, e.Address, e.Stride = first.Key, first.Addr, f.ring.Stride()
+		e.RKey = first.Key
+		e.Address = first.Addr
+		e.Stride = f.ring.Stride()
 	}
 	return e
 }

@@ -10,6 +10,7 @@ import (
 	"testing/iotest"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/internal/testkit/ringtest"
 	"github.com/goverbs/goverbs/ringbuf"
 	"github.com/goverbs/goverbs/testenv"
@@ -28,11 +29,11 @@ func packet(number uint64) []byte {
 func (s *station) datagrams(all ...[]byte) (from netip.AddrPort) {
 	s.t.Helper()
 	conn, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(s.Addr()))
-	ringtest.Check(s.t, err)
+	check.OK(s.t, err)
 	defer conn.Close()
 	for _, datagram := range all {
 		_, err := conn.Write(datagram)
-		ringtest.Check(s.t, err)
+		check.OK(s.t, err)
 	}
 	return netip.MustParseAddrPort(conn.LocalAddr().String())
 }
@@ -61,7 +62,7 @@ func TestUDPUnderLoss(t *testing.T) {
 	data := ringtest.Data(1, 500*stored)
 	sent := sendFrom(t, ns, s.Addr(), data, SendConfig{PacketSize: strip + stored, HeaderSize: strip, Sequence: sequence, Rate: 20e6})
 	_, got := s.read()
-	ringtest.Check(t, sent())
+	check.OK(t, sent())
 	wantPlacedOrZeroed(t, got, data, stored, s.wait())
 	if loss.Dropped() == 0 {
 		t.Error("the wire lost nothing")
@@ -76,9 +77,10 @@ func TestMulticast(t *testing.T) {
 	s := newStation(t, "239.255.7.1:7148", small, cfg)
 	other := newStation(t, "239.255.7.2:7148", small, cfg)
 	data := ringtest.Data(1, 3*small.BlockSize)
-	ringtest.Check(t, sendFrom(t, ns, s.Addr(), data, SendConfig{})())
+	check.OK(t, sendFrom(t, ns, s.Addr(), data, SendConfig{})())
 	s.wantData(data)
-	if other.stop(); other.wait() != (Stats{}) {
+	other.stop()
+	if other.wait() != (Stats{}) {
 		t.Errorf("another group on the same port got %+v", other.Stats())
 	}
 }
@@ -106,13 +108,14 @@ func TestSilenceEndsAnObservationAndTheNextKeepsTime(t *testing.T) {
 		s.datagrams(packet(number))
 		header, got := s.read()
 		offset, err := header.Int("OBS_OFFSET")
-		ringtest.Check(t, err)
+		check.OK(t, err)
 		ringtest.Equal(t, got[7+int64(number-100)*DefaultPacketSize-offset:], packet(number))
 		if start, _ := header.Get("UTC_START"); start != "2024-05-06-07:08:09" {
 			t.Errorf("UTC_START became %s", start)
 		}
 	}
-	if s.stop(); s.wait().Interrupted != 2 {
+	s.stop()
+	if s.wait().Interrupted != 2 {
 		t.Errorf("%+v", s.Stats())
 	}
 }
@@ -143,7 +146,8 @@ func TestLossThatLeavesNoGapIsCounted(t *testing.T) {
 func TestStopDeliversWhatHasArrived(t *testing.T) {
 	s := newStation(t, loopback, small, Config{Mode: ModeUDP})
 	s.datagrams(packet(1), packet(2), packet(3))
-	if s.stop(); s.wait().Interrupted != 1 {
+	s.stop()
+	if s.wait().Interrupted != 1 {
 		t.Errorf("%+v", s.Stats())
 	}
 	s.wantData(slices.Concat(packet(1), packet(2), packet(3)))
@@ -151,7 +155,7 @@ func TestStopDeliversWhatHasArrived(t *testing.T) {
 
 func TestKernelDropsAreShown(t *testing.T) {
 	s := newStation(t, loopback, small, Config{Mode: ModeUDP})
-	ringtest.Check(t, s.socket.SetReadBuffer(4096))
+	check.OK(t, s.socket.SetReadBuffer(4096))
 	s.datagrams(slices.Repeat([][]byte{packet(0)}, 100)...)
 	if drops := s.Stats().KernelDrops; drops < 50 {
 		t.Errorf("%d of 100 packets were dropped before a ring of 32", drops)

@@ -129,7 +129,8 @@ func (d *DiskWriter) run(ctx context.Context) (err error) {
 		} else if err != nil {
 			return err
 		}
-		if d.observations.Add(1); d.cfg.Single {
+		d.observations.Add(1)
+		if d.cfg.Single {
 			return nil
 		}
 	}
@@ -202,7 +203,8 @@ func (d *DiskWriter) spread(data []byte) (closed []*output, err error) {
 		if err := o.write(data[:n], d.bounce); err != nil {
 			return closed, err
 		}
-		if data = data[n:]; o.data() == d.plan.size {
+		data = data[n:]
+		if o.data() == d.plan.size {
 			closed, d.current = append(closed, o), nil
 			d.plan.advance()
 			if err := o.close(); err != nil {
@@ -244,7 +246,8 @@ func (d *DiskWriter) closeFile() error {
 }
 
 func (d *DiskWriter) report(o *output) {
-	if d.files.Add(1); d.cfg.OnFile != nil {
+	d.files.Add(1)
+	if d.cfg.OnFile != nil {
 		d.cfg.OnFile(o.name, o.data())
 	}
 }

@@ -15,6 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/internal/testkit/ringtest"
 	"github.com/goverbs/goverbs/ringbuf"
 	"github.com/goverbs/goverbs/ringbuf/dada"
@@ -31,7 +32,7 @@ func name(offset, number int) string {
 func lockWriter(t *testing.T, ring *ringbuf.Ring) *dada.Writer {
 	t.Helper()
 	w, err := dada.LockWriter(ringtest.Context(t), ring)
-	ringtest.Check(t, err)
+	check.OK(t, err)
 	ringtest.CloseLater(t, w)
 	return w
 }
@@ -40,23 +41,23 @@ func lockWriter(t *testing.T, ring *ringbuf.Ring) *dada.Writer {
 func begin(t *testing.T, w *dada.Writer, header string, data []byte) io.WriteCloser {
 	t.Helper()
 	ctx := ringtest.Context(t)
-	ringtest.Check(t, w.WriteHeader(ctx, ringtest.Header(t, header)))
+	check.OK(t, w.WriteHeader(ctx, ringtest.Header(t, header)))
 	stream := w.Data().Stream(ctx)
 	_, err := stream.Write(data)
-	ringtest.Check(t, err)
+	check.OK(t, err)
 	return stream
 }
 
 func observe(t *testing.T, ring *ringbuf.Ring, header string, data []byte) {
 	t.Helper()
 	w := lockWriter(t, ring)
-	ringtest.Check(t, errors.Join(begin(t, w, header, data).Close(), w.Close()))
+	check.OK(t, errors.Join(begin(t, w, header, data).Close(), w.Close()))
 }
 
 func startDisk(t *testing.T, ring *ringbuf.Ring, cfg dada.DiskConfig) *dada.DiskWriter {
 	t.Helper()
 	d, err := dada.StartDiskWriter(ringtest.Context(t), ring, cfg)
-	ringtest.Check(t, err)
+	check.OK(t, err)
 	t.Cleanup(func() { _ = d.Close() }) // each test checks how it ended
 	return d
 }
@@ -88,10 +89,12 @@ func TestNamesAndSplits(t *testing.T) {
 		"path in the name":        {"UTC_START ../../x\x1b", 10, []string{"_._.._x__0000000000000000.000000.dada"}},
 	} {
 		t.Run(title, func(t *testing.T) {
-			ring, dir, data := ringtest.New(t, ringbuf.Config{BlockSize: 1000, HeaderSize: 8192}), t.TempDir(), ringtest.Data(1, c.size)
+			ring := ringtest.New(t, ringbuf.Config{BlockSize: 1000, HeaderSize: 8192})
+			dir := t.TempDir()
+			data := ringtest.Data(1, c.size)
 			d := startDisk(t, ring, dada.DiskConfig{Dir: dir, Single: true})
 			observe(t, ring, c.header, data)
-			ringtest.Check(t, d.Wait(ringtest.Context(t)))
+			check.OK(t, d.Wait(ringtest.Context(t)))
 			wantFiles(t, dir, data, c.names...)
 			if want := (dada.DiskStats{Bytes: int64(c.size), Files: int64(len(c.names)), Observations: 1}); d.Stats() != want {
 				t.Errorf("counted %+v, want %+v", d.Stats(), want)
@@ -108,16 +111,19 @@ func TestDirectIO(t *testing.T) {
 	if errors.Is(err, unix.EINVAL) && strings.Contains(err.Error(), "has no O_DIRECT") {
 		t.Skip(err)
 	}
-	ringtest.Check(t, err)
+	check.OK(t, err)
 	wantFiles(t, dir, data, name(0, 0), name(1000001, 0), name(2000002, 0))
 }
 
 func TestNeverOverwrites(t *testing.T) {
-	ctx, ring, dir, data := ringtest.Context(t), ringtest.New(t, small), t.TempDir(), ringtest.Data(1, 300)
+	ctx := ringtest.Context(t)
+	ring := ringtest.New(t, small)
+	dir := t.TempDir()
+	data := ringtest.Data(1, 300)
 	d := startDisk(t, ring, dada.DiskConfig{Dir: dir})
 	observe(t, ring, start, data[:100])
 	observe(t, ring, start, data[100:200])
-	ringtest.Check(t, d.Shutdown(ctx))
+	check.OK(t, d.Shutdown(ctx))
 
 	observe(t, ring, start, data[200:])
 	if err := startDisk(t, ring, dada.DiskConfig{Dir: dir}).Wait(ctx); !errors.Is(err, fs.ErrExist) {
@@ -125,78 +131,88 @@ func TestNeverOverwrites(t *testing.T) {
 	}
 	wantFiles(t, dir, data[:200], name(0, 0), name(0, 1))
 	elsewhere := t.TempDir()
-	ringtest.Check(t, startDisk(t, ring, dada.DiskConfig{Dir: elsewhere, Single: true}).Wait(ctx))
+	check.OK(t, startDisk(t, ring, dada.DiskConfig{Dir: elsewhere, Single: true}).Wait(ctx))
 	wantFiles(t, elsewhere, data[200:], name(0, 0))
 }
 
 func TestStoppedWriterFlushesAndSuccessorResumes(t *testing.T) {
-	ctx, ring, dir, data := ringtest.Context(t), ringtest.New(t, small), t.TempDir(), ringtest.Data(1, 5500)
+	ctx := ringtest.Context(t)
+	ring := ringtest.New(t, small)
+	dir := t.TempDir()
+	data := ringtest.Data(1, 5500)
 	w := lockWriter(t, ring)
 	stream := begin(t, w, start+"OBS_OFFSET 50", nil)
-	ringtest.Check(t, startDisk(t, ring, dada.DiskConfig{Dir: dir}).Close()) // before any data
+	check.OK(t, startDisk(t, ring, dada.DiskConfig{Dir: dir}).Close()) // before any data
 
 	_, err := stream.Write(data[:3000])
-	ringtest.Check(t, errors.Join(err, startDisk(t, ring, dada.DiskConfig{Dir: dir}).Shutdown(ctx)))
+	check.OK(t, errors.Join(err, startDisk(t, ring, dada.DiskConfig{Dir: dir}).Shutdown(ctx)))
 	wantFiles(t, dir, data[:3000], name(50, 0))
 
 	_, err = stream.Write(data[3000:])
-	ringtest.Check(t, errors.Join(err, stream.Close(), startDisk(t, ring, dada.DiskConfig{Dir: dir, Single: true}).Wait(ctx)))
+	check.OK(t, errors.Join(err, stream.Close(), startDisk(t, ring, dada.DiskConfig{Dir: dir, Single: true}).Wait(ctx)))
 	wantFiles(t, dir, data, name(50, 0), name(3050, 0))
 }
 
 // A limit on the size of files makes a write fail halfway, as a full disk does.
 func TestFullDiskKeepsUnwrittenBlocks(t *testing.T) {
 	const block = 1 << 20 // large, so that the limit spares the test's own logs
-	ctx, ring, dir := ringtest.Context(t), ringtest.New(t, ringbuf.Config{BlockSize: block, Blocks: 8}), t.TempDir()
+	ctx := ringtest.Context(t)
+	ring := ringtest.New(t, ringbuf.Config{BlockSize: block, Blocks: 8})
+	dir := t.TempDir()
 	data := ringtest.Data(1, 5*block+500)
 	observe(t, ring, start, data)
 
 	signal.Ignore(unix.SIGXFSZ)
 	var limit unix.Rlimit
-	ringtest.Check(t, unix.Getrlimit(unix.RLIMIT_FSIZE, &limit))
-	ringtest.Check(t, unix.Setrlimit(unix.RLIMIT_FSIZE, &unix.Rlimit{Cur: 2*block + block/2, Max: limit.Max}))
+	check.OK(t, unix.Getrlimit(unix.RLIMIT_FSIZE, &limit))
+	check.OK(t, unix.Setrlimit(unix.RLIMIT_FSIZE, &unix.Rlimit{Cur: 2*block + block/2, Max: limit.Max}))
 	err := startDisk(t, ring, dada.DiskConfig{Dir: dir}).Wait(ctx)
-	ringtest.Check(t, unix.Setrlimit(unix.RLIMIT_FSIZE, &limit))
+	check.OK(t, unix.Setrlimit(unix.RLIMIT_FSIZE, &limit))
 	if !errors.Is(err, unix.EFBIG) {
 		t.Fatalf("got %v", err)
 	}
 	wantFiles(t, dir, data[:2*block], name(0, 0))
 
-	ringtest.Check(t, startDisk(t, ring, dada.DiskConfig{Dir: dir, Single: true}).Wait(ctx))
+	check.OK(t, startDisk(t, ring, dada.DiskConfig{Dir: dir, Single: true}).Wait(ctx))
 	wantFiles(t, dir, data, name(0, 0), name(2*block, 0))
 }
 
 func TestAbandonedObservationIsEnded(t *testing.T) {
 	for title, left := range map[string]int{"header only": 0, "two blocks": 2000} {
 		t.Run(title, func(t *testing.T) {
-			ring, dir, data := ringtest.New(t, small), t.TempDir(), ringtest.Data(1, left+500)
+			ring := ringtest.New(t, small)
+			dir := t.TempDir()
+			data := ringtest.Data(1, left+500)
 			w := lockWriter(t, ring)
 			begin(t, w, start, data[:left])
-			ringtest.Check(t, w.Close())
+			check.OK(t, w.Close())
 			observe(t, ring, start+"OBS_OFFSET 9000", data[left:])
-			ringtest.Check(t, startDisk(t, ring, dada.DiskConfig{Dir: dir}).Shutdown(ringtest.Context(t)))
+			check.OK(t, startDisk(t, ring, dada.DiskConfig{Dir: dir}).Shutdown(ringtest.Context(t)))
 			wantFiles(t, dir, data, []string{name(0, 0), name(9000, 0)}[1-min(left, 1):]...)
 		})
 	}
 }
 
 func TestEndedHeaderTransfersDoNotStopTheReader(t *testing.T) {
-	ctx, ring, dir, data := ringtest.Context(t), ringtest.New(t, small), t.TempDir(), ringtest.Data(1, 30)
+	ctx := ringtest.Context(t)
+	ring := ringtest.New(t, small)
+	dir := t.TempDir()
+	data := ringtest.Data(1, 30)
 	headers, err := ring.Headers().LockWriter(ctx)
-	ringtest.Check(t, err)
+	check.OK(t, err)
 	ringtest.CloseLater(t, headers)
 	w, err := ring.LockWriter(ctx)
-	ringtest.Check(t, err)
+	check.OK(t, err)
 	ringtest.CloseLater(t, w)
 	for i, size := range []int{100, 4096, 100} { // 4096 takes a further, empty block
 		header := fmt.Appendf(nil, "%sOBS_OFFSET %d\n", start, i)
 		for w, content := range map[*ringbuf.Writer][]byte{headers: append(header, make([]byte, size-len(header))...), w: data[10*i:][:10]} {
 			stream := w.Stream(ctx)
 			_, err := stream.Write(content)
-			ringtest.Check(t, errors.Join(err, stream.Close()))
+			check.OK(t, errors.Join(err, stream.Close()))
 		}
 	}
-	ringtest.Check(t, startDisk(t, ring, dada.DiskConfig{Dir: dir}).Shutdown(ctx))
+	check.OK(t, startDisk(t, ring, dada.DiskConfig{Dir: dir}).Shutdown(ctx))
 	wantFiles(t, dir, data, name(0, 0), name(1, 0), name(2, 0))
 }
 
@@ -218,13 +234,15 @@ func TestLoadFiles(t *testing.T) {
 		"whole files":       {[]string{file(0, 2500, 0, 3000)}, true, 3000, []int{0}},
 	} {
 		t.Run(title, func(t *testing.T) {
-			ctx, ring, dir := ringtest.Context(t), ringtest.New(t, small), t.TempDir()
+			ctx := ringtest.Context(t)
+			ring := ringtest.New(t, small)
+			dir := t.TempDir()
 			var sent, total int64
-			ringtest.Check(t, dada.LoadFiles(ctx, ring, c.files, dada.LoadConfig{WholeFiles: c.whole, Progress: func(s, t int64) { sent, total = s, t }}))
+			check.OK(t, dada.LoadFiles(ctx, ring, c.files, dada.LoadConfig{WholeFiles: c.whole, Progress: func(s, t int64) { sent, total = s, t }}))
 			if sent != int64(c.size) || total != sent {
 				t.Errorf("progress ended at %d of %d", sent, total)
 			}
-			ringtest.Check(t, startDisk(t, ring, dada.DiskConfig{Dir: dir}).Shutdown(ctx))
+			check.OK(t, startDisk(t, ring, dada.DiskConfig{Dir: dir}).Shutdown(ctx))
 			var names []string
 			for _, offset := range c.offsets {
 				names = append(names, name(offset, 0))
@@ -237,7 +255,7 @@ func TestLoadFiles(t *testing.T) {
 func TestLoadChecksEveryFileFirst(t *testing.T) {
 	ring, good := ringtest.New(t, small), ringtest.WriteFile(t, start, []byte("data"))
 	tooLong := filepath.Join(t.TempDir(), "long.dada")
-	ringtest.Check(t, os.WriteFile(tooLong, marshal(t, ringtest.Header(t, start+strings.Repeat("# filler\n", 600))), 0o600))
+	check.OK(t, os.WriteFile(tooLong, marshal(t, ringtest.Header(t, start+strings.Repeat("# filler\n", 600))), 0o600))
 	for bad, want := range map[string]string{
 		writeTemp(t, start): "cut short",
 		t.TempDir():         "not a regular file",
@@ -254,12 +272,14 @@ func TestLoadChecksEveryFileFirst(t *testing.T) {
 }
 
 func TestStoppedLoadEndsItsTransfer(t *testing.T) {
-	ring, dir, data := ringtest.New(t, small), t.TempDir(), ringtest.Data(1, 6000)
+	ring := ringtest.New(t, small)
+	dir := t.TempDir()
+	data := ringtest.Data(1, 6000)
 	ctx, stop := context.WithCancel(t.Context())
 	err := dada.LoadFiles(ctx, ring, []string{ringtest.WriteFile(t, start, data)}, dada.LoadConfig{Progress: func(int64, int64) { stop() }})
 	if !errors.Is(err, context.Canceled) {
 		t.Fatalf("got %v", err)
 	}
-	ringtest.Check(t, startDisk(t, ring, dada.DiskConfig{Dir: dir, Single: true}).Wait(ringtest.Context(t)))
+	check.OK(t, startDisk(t, ring, dada.DiskConfig{Dir: dir, Single: true}).Wait(ringtest.Context(t)))
 	wantFiles(t, dir, data[:1000], name(0, 0))
 }

@@ -106,7 +106,8 @@ func parseLine(text string) line {
 	if at := comment.FindStringIndex(l.value); at != nil {
 		l.value, l.comment = l.value[:at[0]], l.value[at[1]-1:]
 	}
-	if l.value = strings.TrimSpace(l.value); l.value == "" && isDataMark(l.text) {
+	l.value = strings.TrimSpace(l.value)
+	if l.value == "" && isDataMark(l.text) {
 		return line{text: l.text}
 	}
 	return l
@@ -280,7 +281,8 @@ func (h *Header) String() string {
 			text = strings.TrimSpace(l.key + "\n" + l.comment)
 		}
 		if plain := hiddenKey.ReplaceAllString(text, "/$1"); plain != text {
-			if text = plain; l.key == "" && parseLine(text).key != "" { // a key may hold a slash
+			text = plain
+			if l.key == "" && parseLine(text).key != "" { // a key may hold a slash
 				text = "# " + text
 			}
 		}

@@ -14,6 +14,7 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/internal/testkit/ringtest"
 	"github.com/goverbs/goverbs/ringbuf/dada"
 )
@@ -31,7 +32,7 @@ func values(h *dada.Header) map[string]string { return maps.Collect(h.All()) }
 
 func writeTemp(t *testing.T, content string) string {
 	name := filepath.Join(t.TempDir(), "header")
-	ringtest.Check(t, os.WriteFile(name, []byte(content), 0o600))
+	check.OK(t, os.WriteFile(name, []byte(content), 0o600))
 	return name
 }
 
@@ -76,7 +77,7 @@ func TestHeaderAsPeopleSaveIt(t *testing.T) {
 func marshal(t *testing.T, h *dada.Header) []byte {
 	t.Helper()
 	text, err := h.MarshalBinary()
-	ringtest.Check(t, err)
+	check.OK(t, err)
 	return text
 }
 
@@ -85,7 +86,7 @@ func TestSetKeepsOrderAndComments(t *testing.T) {
 	if h.String() != clean+"DATA\n" {
 		t.Errorf("reading changed the text to\n%s", h)
 	}
-	ringtest.Check(t, errors.Join(h.Set("SOURCE", "Vela"), h.Set("nchan", "8")))
+	check.OK(t, errors.Join(h.Set("SOURCE", "Vela"), h.Set("nchan", "8")))
 	h.Delete("BW")
 	want := strings.NewReplacer("J0437-4715  ", "Vela                   ", "BW           -400\n", "").Replace(clean) + "NCHAN        8                      \nDATA\n"
 	if diff := cmp.Diff(want, h.String()); diff != "" {
@@ -139,13 +140,13 @@ func TestObservatoryHeaders(t *testing.T) {
 			if errors.Is(err, os.ErrNotExist) {
 				t.Skip("set GOVERBS_DADA_HEADERS to a directory that has it")
 			}
-			ringtest.Check(t, err)
+			check.OK(t, err)
 			for key, value := range want {
 				if got, _ := h.Get(key); got != value {
 					t.Errorf("%s is %q, want %q", key, got, value)
 				}
 			}
-			ringtest.Check(t, h.Set("FILE_NUMBER", "3"))
+			check.OK(t, h.Set("FILE_NUMBER", "3"))
 			wantCReadsTheSame(t, h)
 		})
 	}
@@ -181,7 +182,7 @@ func wantCReadsTheSame(t *testing.T, h *dada.Header) {
 	}
 	t.Run("libpsrdada", func(t *testing.T) {
 		got, err := exec.CommandContext(t.Context(), ringtest.BuildWithLibrary(t, "testdata/get.c"), args...).Output()
-		ringtest.Check(t, err)
+		check.OK(t, err)
 		if diff := cmp.Diff(want, string(got)); diff != "" {
 			t.Error(diff)
 		}
@@ -190,7 +191,7 @@ func wantCReadsTheSame(t *testing.T, h *dada.Header) {
 
 func TestCReadsWhatWeWrite(t *testing.T) {
 	h := ringtest.Header(t, "\ufeffNCHAN_X 5\r\n# \\NBIT 2\r\nEMPTY   # nothing\r\n  NCHAN 1\r\nnbit = 8\r\nLAST 1 # METADATA")
-	ringtest.Check(t, h.Set("NEW", "x"))
+	check.OK(t, h.Set("NEW", "x"))
 	wantCReadsTheSame(t, h)
 }
 
@@ -221,7 +222,7 @@ func FuzzHeader(f *testing.F) {
 			return
 		}
 		again, err := dada.ParseHeader(written)
-		ringtest.Check(t, err)
+		check.OK(t, err)
 		if size, err := again.Size(); size != len(written) {
 			t.Fatalf("wrote %d bytes with HDR_SIZE %d: %v", len(written), size, err)
 		}

@@ -131,7 +131,8 @@ func (w *Writer) load(ctx context.Context, extents []extent, progress *progressR
 	if closeErr != nil && ctx.Err() != nil { // the stream was between blocks
 		grace, cancel := context.WithTimeout(context.WithoutCancel(ctx), endGrace)
 		defer cancel()
-		if closeErr = w.data.End(grace, 0); closeErr != nil {
+		closeErr = w.data.End(grace, 0)
+		if closeErr != nil {
 			closeErr = fmt.Errorf("the ring is full, so its next writer will end this observation: %w", closeErr)
 		}
 	}
@@ -158,7 +159,8 @@ type progressReader struct {
 
 func (p *progressReader) Read(b []byte) (int, error) {
 	n, err := p.from.Read(b)
-	if p.sent += int64(n); p.report != nil {
+	p.sent += int64(n)
+	if p.report != nil {
 		p.report(p.sent, p.total)
 	}
 	return n, err

@@ -175,7 +175,8 @@ func (r *Reader) resume() error {
 	next, ours := headers.Readers[r.headers.Index()].NextBlock, data.Readers[r.data.Index()]
 	released := ours.InTransfer && len(r.headers.Repairs()) == 0
 	if inStep(headers, data) {
-		if released = next == ours.Transfers+1; !released && next != ours.Transfers {
+		released = next == ours.Transfers+1
+		if !released && next != ours.Transfers {
 			return fmt.Errorf("ring %v: its next header is that of observation %d, and its next data that of observation %d; "+
 				"if several readers were starting, start them one at a time, and otherwise %w", r.ring.Key(), next, ours.Transfers, ringbuf.ErrDamaged)
 		}
@@ -229,7 +230,8 @@ func (r *Reader) ReadHeader(ctx context.Context) (*Header, error) {
 	if err != nil {
 		return nil, fmt.Errorf("ring %v: %w", r.ring.Key(), err)
 	}
-	if r.begun = true; r.resumed != nil {
+	r.begun = true
+	if r.resumed != nil {
 		r.resumed = nil
 		return h, nil
 	}

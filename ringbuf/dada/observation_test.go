@@ -6,6 +6,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/internal/testkit/ringtest"
 	"github.com/goverbs/goverbs/ringbuf"
 	"github.com/goverbs/goverbs/ringbuf/dada"
@@ -16,11 +17,11 @@ func TestHeaderBeforeTheEndOfTheDataIsRefused(t *testing.T) {
 	observe(t, ring, "SOURCE first", make([]byte, 1500))
 	observe(t, ring, "SOURCE second", make([]byte, 1))
 	r, err := dada.LockReader(ctx, ring)
-	ringtest.Check(t, err)
+	check.OK(t, err)
 	ringtest.CloseLater(t, r)
 	for _, want := range []string{"first", "second"} {
 		h, err := r.ReadHeader(ctx)
-		ringtest.Check(t, err)
+		check.OK(t, err)
 		if got, _ := h.Get("SOURCE"); got != want {
 			t.Errorf("got the header of %s, want %s", got, want)
 		}
@@ -28,7 +29,7 @@ func TestHeaderBeforeTheEndOfTheDataIsRefused(t *testing.T) {
 			t.Errorf("got %v", err)
 		}
 		_, err = io.Copy(io.Discard, r.Data().Stream(ctx))
-		ringtest.Check(t, err)
+		check.OK(t, err)
 	}
 }
 
@@ -38,8 +39,8 @@ func TestSecondHeaderForOneTransferIsRefused(t *testing.T) {
 	if err := w.WriteHeader(t.Context(), new(dada.Header)); err == nil {
 		t.Error("it was published")
 	}
-	ringtest.Check(t, stream.Close())
-	ringtest.Check(t, w.WriteHeader(t.Context(), new(dada.Header)))
+	check.OK(t, stream.Close())
+	check.OK(t, w.WriteHeader(t.Context(), new(dada.Header)))
 }
 
 func TestDataNeverGoesUnderAnotherObservationsHeader(t *testing.T) {
@@ -53,13 +54,13 @@ func TestDataNeverGoesUnderAnotherObservationsHeader(t *testing.T) {
 				observe(t, ring, start, []byte("data"))
 			}
 			r, err := pick(ring).LockReader(ctx)
-			ringtest.Check(t, err)
+			check.OK(t, err)
 			for range 2 {
 				r.NextTransfer()
 				_, err := r.Next(ctx)
-				ringtest.Check(t, errors.Join(err, r.Release()))
+				check.OK(t, errors.Join(err, r.Release()))
 			}
-			ringtest.Check(t, r.Close())
+			check.OK(t, r.Close())
 			if _, err := dada.LockReader(ctx, ring); !errors.Is(err, ringbuf.ErrDamaged) {
 				t.Errorf("got %v", err)
 			}
@@ -68,14 +69,14 @@ func TestDataNeverGoesUnderAnotherObservationsHeader(t *testing.T) {
 	t.Run("a writer left data without a header", func(t *testing.T) {
 		ctx, ring := ringtest.Context(t), ringtest.New(t, small)
 		w, err := ring.LockWriter(ctx)
-		ringtest.Check(t, err)
+		check.OK(t, err)
 		_, err = w.Next(ctx)
-		ringtest.Check(t, errors.Join(err, w.Close(), lockWriter(t, ring).Close())) // nothing is published yet
+		check.OK(t, errors.Join(err, w.Close(), lockWriter(t, ring).Close())) // nothing is published yet
 
 		w, err = ring.LockWriter(ctx)
-		ringtest.Check(t, err)
+		check.OK(t, err)
 		_, err = w.Next(ctx)
-		ringtest.Check(t, errors.Join(err, w.Commit(), w.Close()))
+		check.OK(t, errors.Join(err, w.Commit(), w.Close()))
 		if _, err := dada.LockWriter(ctx, ring); !errors.Is(err, ringbuf.ErrDamaged) {
 			t.Errorf("got %v", err)
 		}

@@ -63,7 +63,8 @@ func planFile(h *Header) (p filePlan, err error) {
 // leaves it some data.
 func (p *filePlan) round() {
 	over := (p.offset + p.size) % p.resolution
-	if p.size -= over; over > p.resolution/2 || p.size <= 0 {
+	p.size -= over
+	if over > p.resolution/2 || p.size <= 0 {
 		p.size += p.resolution
 	}
 }

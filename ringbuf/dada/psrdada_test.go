@@ -11,6 +11,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/internal/testkit/ringtest"
 	"github.com/goverbs/goverbs/ringbuf"
 	"github.com/goverbs/goverbs/ringbuf/dada"
@@ -22,7 +23,7 @@ func startTool(t *testing.T, name string, key ringbuf.Key, args ...string) (wait
 	var output strings.Builder
 	cmd := exec.CommandContext(ringtest.Context(t), ringtest.Tool(t, name), append([]string{"-k", key.String()}, args...)...)
 	cmd.Stdout, cmd.Stderr = &output, &output
-	ringtest.Check(t, cmd.Start())
+	check.OK(t, cmd.Start())
 	return func() {
 		t.Helper()
 		if err := cmd.Wait(); err != nil {
@@ -46,7 +47,7 @@ func TestRoundTripsWithPSRDADA(t *testing.T) {
 				dir := roundTrip(t, in, blockSize, who(0) == "C", who(1) == "C", who(2) == "C")
 				wantFiles(t, dir, data, name(0, 0))
 				file, err := os.ReadFile(filepath.Join(dir, name(0, 0)))
-				ringtest.Check(t, err)
+				check.OK(t, err)
 				if mix == 0 {
 					reference = file
 				}
@@ -57,32 +58,34 @@ func TestRoundTripsWithPSRDADA(t *testing.T) {
 }
 
 func roundTrip(t *testing.T, in string, blockSize int, cCreates, cWrites, cReads bool) (dir string) {
-	ctx, key, dir := ringtest.Context(t), ringtest.Key(t), t.TempDir()
+	ctx := ringtest.Context(t)
+	key := ringtest.Key(t)
+	dir = t.TempDir()
 	if cCreates {
 		startTool(t, "dada_db", key, "-b", strconv.Itoa(blockSize), "-n", "8")()
 	} else {
 		ring, err := ringbuf.Create(key, ringbuf.Config{BlockSize: blockSize, Blocks: 8})
-		ringtest.Check(t, err)
-		ringtest.Check(t, ring.Close())
+		check.OK(t, err)
+		check.OK(t, ring.Close())
 	}
 	ring, err := ringbuf.Attach(key)
-	ringtest.Check(t, err)
+	check.OK(t, err)
 	ringtest.CloseLater(t, ring)
 	var wait func()
 	if cReads {
 		wait = startTool(t, "dada_dbdisk", key, "-D", dir, "-s")
 	} else {
 		d := startDisk(t, ring, dada.DiskConfig{Dir: dir, Single: true})
-		wait = func() { ringtest.Check(t, d.Wait(ctx)) }
+		wait = func() { check.OK(t, d.Wait(ctx)) }
 	}
 	if cWrites {
 		startTool(t, "dada_diskdb", key, "-f", in, "-s")()
 	} else {
-		ringtest.Check(t, dada.LoadFiles(ctx, ring, []string{in}, dada.LoadConfig{}))
+		check.OK(t, dada.LoadFiles(ctx, ring, []string{in}, dada.LoadConfig{}))
 	}
 	wait()
 	if cCreates { // each side removes the other's ring
-		ringtest.Check(t, ringbuf.Destroy(key))
+		check.OK(t, ringbuf.Destroy(key))
 	} else {
 		startTool(t, "dada_db", key, "-d")()
 	}
@@ -100,23 +103,23 @@ func TestSplitsEqualDbdisks(t *testing.T) {
 	ours, theirs := t.TempDir(), t.TempDir()
 	d := startDisk(t, ring, dada.DiskConfig{Dir: ours})
 	dbdisk := exec.CommandContext(ctx, "dada_dbdisk", "-k", ring.Key().String(), "-D", theirs)
-	ringtest.Check(t, dbdisk.Start())
+	check.OK(t, dbdisk.Start())
 	defer func() { _, _ = dbdisk.Process.Kill(), dbdisk.Wait() }()
 	for i := range 10 {
 		observe(t, ring, fmt.Sprintf("HDR_SIZE 4096\n%sOBS_OFFSET %d\nFILE_SIZE 500000 # planned\nRESOLUTION 6456\n", start, i*1e7), ringtest.Data(byte(i), 1200000))
 	}
 	// Once dada_dbdisk has got through the ring again, it has closed all those.
 	observe(t, ring, "UTC_START last\n", make([]byte, 9*ringtest.BlockSize))
-	ringtest.Check(t, d.Shutdown(ctx))
+	check.OK(t, d.Shutdown(ctx))
 	names, _ := ringtest.ReadFiles(t, ours)
 	if len(names) != 31 {
 		t.Fatalf("wrote %q", names)
 	}
 	for _, name := range names[:30] {
 		got, err := os.ReadFile(filepath.Join(ours, name))
-		ringtest.Check(t, err)
+		check.OK(t, err)
 		want, err := os.ReadFile(filepath.Join(theirs, name))
-		ringtest.Check(t, err)
+		check.OK(t, err)
 		ringtest.Equal(t, got, want)
 	}
 }

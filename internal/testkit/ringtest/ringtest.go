@@ -13,6 +13,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/ringbuf"
 	"github.com/goverbs/goverbs/ringbuf/dada"
 )
@@ -31,14 +32,6 @@ func Context(t testing.TB) context.Context {
 	return ctx
 }
 
-// Check fails the test at once if err is not nil.
-func Check(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
 // Key returns a key that no ring has. A ring made there ends with the test.
 func Key(t testing.TB) ringbuf.Key {
 	t.Helper()
@@ -46,7 +39,7 @@ func Key(t testing.TB) ringbuf.Key {
 		key := ringbuf.Key(0x10000002 + rand.Uint32N(0xd0000000)&^3)
 		r, err := ringbuf.Attach(key)
 		if err == nil {
-			Check(t, r.Close())
+			check.OK(t, r.Close())
 			continue
 		}
 		t.Cleanup(func() {
@@ -62,7 +55,7 @@ func Key(t testing.TB) ringbuf.Key {
 func New(t testing.TB, cfg ringbuf.Config) *ringbuf.Ring {
 	t.Helper()
 	r, err := ringbuf.Create(Key(t), cfg)
-	Check(t, err)
+	check.OK(t, err)
 	CloseLater(t, r)
 	return r
 }
@@ -87,7 +80,7 @@ func Data(seed byte, n int) []byte {
 func Header(t testing.TB, text string) *dada.Header {
 	t.Helper()
 	h, err := dada.ParseHeader([]byte(text))
-	Check(t, err)
+	check.OK(t, err)
 	return h
 }
 
@@ -96,7 +89,7 @@ func WriteFile(t testing.TB, header string, data []byte) string {
 	t.Helper()
 	name := filepath.Join(t.TempDir(), "in.dada")
 	padded := append([]byte(header), make([]byte, dada.DefaultHeaderSize-len(header))...)
-	Check(t, os.WriteFile(name, append(padded, data...), 0o600))
+	check.OK(t, os.WriteFile(name, append(padded, data...), 0o600))
 	return name
 }
 
@@ -104,13 +97,13 @@ func WriteFile(t testing.TB, header string, data []byte) string {
 func ReadFiles(t testing.TB, dir string) (names []string, data []byte) {
 	t.Helper()
 	entries, err := os.ReadDir(dir)
-	Check(t, err)
+	check.OK(t, err)
 	var joined bytes.Buffer
 	for _, entry := range entries {
 		f, err := dada.Open(filepath.Join(dir, entry.Name()))
-		Check(t, err)
+		check.OK(t, err)
 		_, err = joined.ReadFrom(f)
-		Check(t, errors.Join(err, f.Close()))
+		check.OK(t, errors.Join(err, f.Close()))
 		names = append(names, entry.Name())
 	}
 	return names, joined.Bytes()

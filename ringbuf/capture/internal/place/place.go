@@ -139,7 +139,9 @@ func (p *Placer) Post() (Target, bool, error) {
 	case open && b.states[index] == empty:
 		b.states[index] = posted
 		b.posted++
-		t.Data, t.Slot, t.Offset = p.packet(b, index), b.Slot, int(index)*size
+		t.Data = p.packet(b, index)
+		t.Slot = b.Slot
+		t.Offset = int(index) * size
 	case p.scratchInUse == scratchSlots:
 		return t, false, nil
 	case !open && (!p.cfg.Drop || p.pending > len(p.targets)/4): // there is time yet for a block to come free

@@ -73,7 +73,8 @@ func (r *rig) Open() (Block, bool, error) {
 
 func (r *rig) Commit() error {
 	slot := r.committed % len(r.memory)
-	if r.committed++; r.committed >= r.opened || slices.ContainsFunc(r.posted, func(t Target) bool { return t.Slot == slot }) {
+	r.committed++
+	if r.committed >= r.opened || slices.ContainsFunc(r.posted, func(t Target) bool { return t.Slot == slot }) {
 		r.t.Fatalf("committed the last open block, or one with a receive posted")
 	}
 	return nil
@@ -91,7 +92,8 @@ func (r *rig) refill() {
 	r.check(r.Publish(false))
 	for {
 		t, ok, err := r.Post()
-		if r.check(err); !ok {
+		r.check(err)
+		if !ok {
 			return
 		}
 		r.posted = append(r.posted, t)
@@ -109,13 +111,15 @@ func (r *rig) deliver(first uint64, packets ...int) {
 			if tries > 1e6 {
 				r.t.Fatalf("no receive is ever posted")
 			}
-			if r.refill(); len(r.posted) == 0 {
+			r.refill()
+			if len(r.posted) == 0 {
 				r.drain()
 			}
 		}
 		r.scribble()
 		binary.BigEndian.PutUint64(r.posted[0].Data, uint64(i+1))
-		if r.posted = r.posted[1:]; i == junk {
+		r.posted = r.posted[1:]
+		if i == junk {
 			r.Discard()
 			continue
 		}
@@ -298,7 +302,8 @@ func TestRestartIsNoticed(t *testing.T) {
 	r.oneByOne(1e6, 1e6+1)
 	r.oneByOne(span(0, restartAfter-1)...)
 	early := r.Restarted()
-	if r.oneByOne(restartAfter); early || !r.Restarted() {
+	r.oneByOne(restartAfter)
+	if early || !r.Restarted() {
 		t.Errorf("restarted: %v, then %v", early, r.Restarted())
 	}
 }

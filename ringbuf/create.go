@@ -19,20 +19,25 @@ const (
 
 const (
 	headerBlocks = 8
-	createFlags  = unix.IPC_CREAT | unix.IPC_EXCL | 0o666
+	exclusive    = unix.IPC_CREAT | unix.IPC_EXCL
 )
 
-// Config describes a new ring. The defaults are dada_db's.
+// Config describes a new ring. The default sizes are dada_db's.
 type Config struct {
 	BlockSize  int // bytes in a block; 524288 by default
 	Blocks     int // 4 by default
 	Readers    int // 1 by default
 	HeaderSize int // bytes in each of the header ring's 8 blocks; 4096 by default
+
+	// Permissions say who may use the ring, as for a file: 0o600 by default,
+	// 0o660 to add the creator's group, or 0o666 for every user, as dada_db has it.
+	// A reader needs the right to write too.
+	Permissions fs.FileMode
 }
 
 // Create makes a data ring at key and its header ring at key+1, as dada_db
-// does, and attaches to them. They last until [Destroy], and every user of the
-// host may use them. If one of their keys is taken the error matches
+// does, and attaches to them. They last until [Destroy].
+// If one of their keys is taken the error matches
 // fs.ErrExist. A failure leaves nothing behind.
 func Create(key Key, cfg Config) (_ *Ring, err error) {
 	var made cleanup
@@ -42,6 +47,11 @@ func Create(key Key, cfg Config) (_ *Ring, err error) {
 		}
 	}()
 	readers := cmp.Or(cfg.Readers, 1)
+	permissions := cmp.Or(cfg.Permissions, 0o600)
+	if permissions&^0o666 != 0 || permissions&0o600 != 0o600 {
+		return nil, fmt.Errorf("permissions %#o are not such as 0600, 0660 or 0666", uint32(permissions))
+	}
+	flags := exclusive | int(permissions)
 	// The header ring is first, so whoever finds the data ring finds both.
 	data := geometry{key, cmp.Or(cfg.Blocks, 4), cmp.Or(cfg.BlockSize, 524288), readers}
 	header := geometry{key + 1, headerBlocks, cmp.Or(cfg.HeaderSize, 4096), readers}
@@ -49,7 +59,7 @@ func Create(key Key, cfg Config) (_ *Ring, err error) {
 		return nil, err
 	}
 	for _, g := range []geometry{header, data} {
-		if err := g.create(&made); err != nil {
+		if err := g.create(&made, flags); err != nil {
 			return nil, err
 		}
 	}
@@ -83,22 +93,22 @@ func (g geometry) check() error {
 	return nil
 }
 
-func (g geometry) create(made *cleanup) error {
-	id, err := made.segment(g.key, sharedSize+bytesPerSlot*g.blocks)
+func (g geometry) create(made *cleanup, flags int) error {
+	id, err := made.segment(g.key, sharedSize+bytesPerSlot*g.blocks, flags)
 	if err != nil {
 		return err
 	}
-	if err := made.sems(g.key.locks(), lockSems, semValues{semWrite: 1, semRead: uint16(g.readers)}); err != nil {
+	if err := made.sems(g.key.locks(), lockSems, flags, semValues{semWrite: 1, semRead: uint16(g.readers)}); err != nil {
 		return err
 	}
 	for r := range g.readers {
 		initial := semValues{semStartAck: maxTransfers, semEndAck: maxTransfers, semAttached: 1}
-		if err := made.sems(g.key.reader(r), readerSems, initial); err != nil {
+		if err := made.sems(g.key.reader(r), readerSems, flags, initial); err != nil {
 			return err
 		}
 	}
 	for i := range g.blocks {
-		if _, err := made.segment(g.key.block(i), g.blockSize); err != nil {
+		if _, err := made.segment(g.key.block(i), g.blockSize, flags); err != nil {
 			return err
 		}
 	}
@@ -114,8 +124,8 @@ func (g geometry) create(made *cleanup) error {
 // A cleanup lists how to remove IPC objects.
 type cleanup []func() error
 
-func (c *cleanup) segment(key Key, size int) (int, error) {
-	id, err := unix.SysvShmGet(key.ipc(), size, createFlags)
+func (c *cleanup) segment(key Key, size, flags int) (int, error) {
+	id, err := unix.SysvShmGet(key.ipc(), size, flags)
 	if err != nil {
 		return 0, explainCreate("segment", key, err)
 	}
@@ -123,8 +133,8 @@ func (c *cleanup) segment(key Key, size int) (int, error) {
 	return id, nil
 }
 
-func (c *cleanup) sems(key Key, count int, initial semValues) error {
-	set, err := semGet(key, count, createFlags)
+func (c *cleanup) sems(key Key, count, flags int, initial semValues) error {
+	set, err := semGet(key, count, flags)
 	if err != nil {
 		return explainCreate("semaphores", key, err)
 	}
@@ -158,54 +168,4 @@ func explainCreate(what string, key Key, err error) error {
 		remedy = "; use smaller blocks, or raise the sysctl kernel.shmmax"
 	}
 	return fmt.Errorf("%s %v: %w%s", what, key, err, remedy)
-}
-
-// Destroy removes the ring at key and its header ring, or what a failed
-// dada_db left of them. Processes still attached keep their memory, and their
-// calls fail with [ErrDestroyed]. If there is no ring the error matches
-// fs.ErrNotExist.
-func Destroy(key Key) error {
-	var found cleanup
-	creator, err := found.ring(key, 0)
-	if err == nil {
-		if _, err = found.ring(key+1, creator); errors.Is(err, fs.ErrNotExist) {
-			err = nil
-		}
-	}
-	if err == nil {
-		err = found.run()
-	}
-	if err != nil {
-		return fmt.Errorf("destroy ring %v: %w", key, err)
-	}
-	return nil
-}
-
-// ring lists the objects of the ring at key and returns the process that made
-// it. What another process made is left alone: the keys of a ring that failed
-// halfway may be those of the ring it collided with.
-func (c *cleanup) ring(key Key, creator int32) (int32, error) {
-	id, desc, err := findSegment(key)
-	if err != nil || creator != 0 && desc.Cpid != creator {
-		return 0, err
-	}
-	s, err := attachSync(id)
-	if err != nil {
-		return 0, err
-	}
-	*c = append(*c, segmentRemover(id))
-	for slot := range s.blocks {
-		if id, block, err := findSegment(s.blockKey(slot)); err == nil && block.Cpid == desc.Cpid && block.Segsz == uint64(s.blockSize) {
-			*c = append(*c, segmentRemover(id))
-		}
-	}
-	if set, err := findSems(s.locksKey, lockSems); err == nil {
-		*c = append(*c, set.remove)
-	}
-	for _, key := range s.readerKeys[:s.readers] {
-		if set, err := findSems(key, readerSems); err == nil {
-			*c = append(*c, set.remove)
-		}
-	}
-	return desc.Cpid, unix.SysvShmDetach(s.segment)
 }

@@ -36,6 +36,9 @@ func (k *Key) UnmarshalText(text []byte) (err error) {
 	return err
 }
 
+// Segments and semaphores have separate keys, so the gap table shares the locks'.
+func (k Key) gaps() Key { return k.locks() }
+
 func (k Key) locks() Key       { return k + keyStep }
 func (k Key) reader(r int) Key { return k + Key(2+r)*keyStep }
 func (k Key) block(i int) Key  { return k + Key(2+MaxReaders+i)*keyStep }

@@ -16,6 +16,7 @@ const shmRemap = 0o40000
 // A mapping is one ring's objects, attached to this process.
 type mapping struct {
 	syncSegment
+	id     int // of the sync segment
 	locks  semSet
 	sems   []semSet // by reader
 	memory []byte   // all blocks, a stride apart
@@ -40,6 +41,9 @@ func findSegment(key Key) (id int, desc unix.SysvShmDesc, err error) {
 	if errors.Is(err, unix.ENOENT) {
 		err = missingRingError{}
 	}
+	if errors.Is(err, unix.EACCES) {
+		err = fmt.Errorf("%w: it is another user's, who can share it with rpctool ring create --share", err)
+	}
 	return id, desc, err
 }
 
@@ -60,7 +64,7 @@ func mapRing(key Key) (*mapping, error) {
 	if err != nil {
 		return nil, err
 	}
-	m := new(mapping)
+	m := &mapping{id: id}
 	if m.syncSegment, err = attachSync(id); err != nil {
 		return nil, err
 	}

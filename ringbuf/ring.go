@@ -150,6 +150,7 @@ func (r *Ring) leave() error {
 type member struct {
 	ring   *Ring
 	m      *mapping
+	gaps   gapTable
 	closed atomic.Bool
 }
 

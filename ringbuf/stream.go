@@ -9,20 +9,25 @@ import (
 // Stream returns an io.Writer for one transfer, whose waits end with ctx.
 // Closing it ends the transfer and leaves w open. Until then, use w only
 // through it, from one goroutine at a time.
-func (w *Writer) Stream(ctx context.Context) io.WriteCloser {
-	return &writeStream{ctx: ctx, w: w}
+func (w *Writer) Stream(ctx context.Context) *WriteStream {
+	return &WriteStream{ctx: ctx, w: w}
 }
 
-type writeStream struct {
+// A WriteStream writes one transfer as a stream of bytes.
+type WriteStream struct {
 	ctx    context.Context
 	w      *Writer
 	block  []byte // open, if not nil
 	used   int
+	filler bool
 	closed bool
 }
 
+// SetFiller says whether what is written from now on is marked as a [Gap].
+func (s *WriteStream) SetFiller(filler bool) { s.filler = filler }
+
 // room returns the unfilled part of the open block.
-func (s *writeStream) room() ([]byte, error) {
+func (s *WriteStream) room() ([]byte, error) {
 	if s.closed {
 		return nil, errClosed
 	}
@@ -39,7 +44,12 @@ func (s *writeStream) room() ([]byte, error) {
 	return s.block[s.used:], nil
 }
 
-func (s *writeStream) wrote(n int) error {
+func (s *WriteStream) wrote(n int) error {
+	if s.filler && n > 0 {
+		if err := s.w.MarkGap(Gap{int64(s.used), int64(n)}); err != nil {
+			return err
+		}
+	}
 	s.used += n
 	if s.used < len(s.block) {
 		return nil
@@ -48,7 +58,8 @@ func (s *writeStream) wrote(n int) error {
 	return s.w.Commit()
 }
 
-func (s *writeStream) Write(p []byte) (written int, err error) {
+// Write implements io.Writer.
+func (s *WriteStream) Write(p []byte) (written int, err error) {
 	for written < len(p) && err == nil {
 		var room []byte
 		if room, err = s.room(); err == nil {
@@ -61,7 +72,7 @@ func (s *writeStream) Write(p []byte) (written int, err error) {
 }
 
 // ReadFrom lets io.Copy read straight into the blocks.
-func (s *writeStream) ReadFrom(r io.Reader) (total int64, _ error) {
+func (s *WriteStream) ReadFrom(r io.Reader) (total int64, _ error) {
 	for {
 		room, err := s.room()
 		if err != nil {
@@ -78,7 +89,8 @@ func (s *writeStream) ReadFrom(r io.Reader) (total int64, _ error) {
 	}
 }
 
-func (s *writeStream) Close() error {
+// Close ends the transfer.
+func (s *WriteStream) Close() error {
 	if s.closed {
 		return nil
 	}

@@ -40,6 +40,10 @@ func (r *Ring) LockWriter(ctx context.Context) (*Writer, error) {
 	err := w.take(ctx, w.m.locks, lockOp(semWrite))
 	if err == nil {
 		if err = w.recover(ctx); err == nil {
+			_, err = w.gaps.find(r)
+		}
+		if err == nil {
+			w.gaps.forgetFrom(w.filled)
 			return w, nil
 		}
 		err = errors.Join(err, w.m.locks.unlock(semWrite))
@@ -358,6 +362,7 @@ func (w *Writer) Reset(ctx context.Context) error {
 	w.opened = 0
 	w.filled = 0
 	w.pausedAt = 0
+	w.gaps.forgetFrom(0)
 	m.opened.Store(0)
 	m.filled.Store(0)
 	m.ended.Store(0)
@@ -373,5 +378,5 @@ func (w *Writer) Close() error {
 	w.lock()
 	defer w.unlock()
 	w.m.opened.Store(w.filled)
-	return errors.Join(ignoreDestroyed(w.wakeStarvedReaders()), w.m.locks.unlock(semWrite), w.ring.leave())
+	return errors.Join(ignoreDestroyed(w.wakeStarvedReaders()), w.gaps.detach(), w.m.locks.unlock(semWrite), w.ring.leave())
 }

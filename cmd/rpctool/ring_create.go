@@ -2,6 +2,7 @@ package main
 
 import (
 	"fmt"
+	"io/fs"
 
 	"github.com/spf13/cobra"
 
@@ -22,6 +23,15 @@ func newRingCreateCommand() *cobra.Command {
 	flags.VarP(&headerSize, "header-size", "a", "bytes in a block of the header ring")
 	blocks := flags.IntP("blocks", "n", 4, "the number of blocks")
 	readers := flags.IntP("readers", "r", 1, "the number of readers, each of which gets every block")
+	var permissions fs.FileMode
+	flags.Func("share", "`who` else may use the ring: group or all (default: only its owner)", func(text string) error {
+		all, err := either(text, "group", "all")
+		permissions = 0o660
+		if all {
+			permissions = 0o666
+		}
+		return err
+	})
 	cmd.RunE = func(*cobra.Command, []string) error {
 		switch {
 		case blockSize < 1 || headerSize < 1 || max(blockSize, headerSize) > ringbuf.MaxBlockSize:
@@ -31,7 +41,9 @@ func newRingCreateCommand() *cobra.Command {
 		case *readers < 1 || *readers > ringbuf.MaxReaders:
 			return cli.Usagef("a ring has 1 to %d readers, not %d", ringbuf.MaxReaders, *readers)
 		}
-		ring, err := ringbuf.Create(*key, ringbuf.Config{BlockSize: int(blockSize), Blocks: *blocks, Readers: *readers, HeaderSize: int(headerSize)})
+		ring, err := ringbuf.Create(*key, ringbuf.Config{
+			BlockSize: int(blockSize), Blocks: *blocks, Readers: *readers, HeaderSize: int(headerSize), Permissions: permissions,
+		})
 		if err != nil {
 			return err
 		}

@@ -14,18 +14,20 @@ func newRingFromDiskCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "fromdisk FILE...",
 		Short: "Write .dada files to a ring, as dada_diskdb does",
-		Long: `Write .dada files to a ring, as dada_diskdb does. Files that follow one another
-by UTC_START and OBS_OFFSET become one observation.`,
+		Long: `Write .dada files to a ring, with all their data and their gaps. Files that follow
+one another by OBS_OFFSET, under the same keys and values, become one observation.`,
 		Example: "  rpctool ring fromdisk -k dada /data/*.dada",
 		Args:    cobra.MinimumNArgs(1),
 	}
 	key := keyFlag(cmd)
-	whole := cmd.Flags().Bool("whole-files", false, "also send data beyond a file's FILE_SIZE")
+	cmd.Flags().Bool("whole-files", true, "")
+	cmd.Flag("whole-files").Deprecated = "files are always sent whole"
+	cmd.Flag("whole-files").Hidden = true
 	cmd.RunE = func(cmd *cobra.Command, files []string) error {
 		return withRing(*key, func(ring *ringbuf.Ring) error {
 			noteWaitForLock(ring, true)
 			var bar *cli.Progress
-			err := dada.LoadFiles(cmd.Context(), ring, files, dada.LoadConfig{WholeFiles: *whole, Progress: func(sent, total int64) {
+			err := dada.LoadFiles(cmd.Context(), ring, files, dada.LoadConfig{Progress: func(sent, total int64) {
 				if bar == nil {
 					bar = cli.ByteProgress(os.Stderr, "loading", total)
 				}

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os"
 	"path/filepath"
 	"sync/atomic"
 	"time"
@@ -31,11 +30,13 @@ type DiskStats struct {
 	Bytes        int64 `json:"bytes"` // of data, without headers
 	Files        int64 `json:"files"`
 	Observations int64 `json:"observations"`
+	GapBytes     int64 `json:"gap_bytes"` // those of Bytes that are filler
 }
 
 // A DiskWriter reads a ring into .dada files, named and split as by
 // dada_dbdisk. It releases a block only after writing all of it. When a write
 // fails, that block is taken out of the files again and stays in the ring.
+// Gaps that the ring's writer marked are listed beside each file: see [File.Gaps].
 type DiskWriter struct {
 	cfg    DiskConfig
 	ring   *ringbuf.Ring
@@ -44,7 +45,7 @@ type DiskWriter struct {
 	done   chan struct{}
 	err    error
 
-	bytes, files, observations atomic.Int64
+	bytes, files, observations, gapBytes atomic.Int64
 
 	bounce   []byte
 	header   *Header
@@ -52,13 +53,15 @@ type DiskWriter struct {
 	previous filePlan // of the last file opened
 	number   int      // FILE_NUMBER: tells apart files that would share a name
 	current  *output
+
+	firstNumber int // FILE_NUMBER of the first file, if that replaces a torn one
 }
 
 // StartDiskWriter waits to become a reader of the ring, and then writes it to
 // disk in the background. The context covers only that wait.
 func StartDiskWriter(ctx context.Context, ring *ringbuf.Ring, cfg DiskConfig) (_ *DiskWriter, err error) {
 	cfg.Dir = cmp.Or(cfg.Dir, ".")
-	if err := unix.Access(cfg.Dir+"/", unix.W_OK|unix.X_OK); err != nil {
+	if err := unix.Access(cfg.Dir+"/", unix.R_OK|unix.W_OK|unix.X_OK); err != nil {
 		return nil, fmt.Errorf("output directory %s: %w", cfg.Dir, err)
 	}
 	d := &DiskWriter{cfg: cfg, ring: ring, done: make(chan struct{})}
@@ -113,7 +116,7 @@ func (d *DiskWriter) Close() error {
 
 // Stats returns the counters.
 func (d *DiskWriter) Stats() DiskStats {
-	return DiskStats{Bytes: d.bytes.Load(), Files: d.files.Load(), Observations: d.observations.Load()}
+	return DiskStats{Bytes: d.bytes.Load(), Files: d.files.Load(), Observations: d.observations.Load(), GapBytes: d.gapBytes.Load()}
 }
 
 func (d *DiskWriter) run(ctx context.Context) (err error) {
@@ -150,24 +153,34 @@ func (d *DiskWriter) writeObservation(ctx context.Context) (err error) {
 		} else if err != nil {
 			return err
 		}
-		if err := d.writeBlock(block.Data); err != nil {
+		gaps, err := d.reader.data.Gaps()
+		if err == nil && d.bytes.Load() == 0 {
+			err = d.discardTorn(block.Data)
+		}
+		if err == nil {
+			err = d.writeBlock(block.Data, gaps)
+		}
+		if err != nil {
 			return fmt.Errorf("%w; block %d and all after it remain in the ring", err, block.Number)
 		}
 		if err := d.reader.data.Release(); err != nil {
 			return err
 		}
 		d.bytes.Add(int64(len(block.Data)))
+		for _, g := range gaps {
+			d.gapBytes.Add(g.Length)
+		}
 	}
 }
 
 // writeBlock writes all of a block or none of it. Files are reported only
 // afterwards, since a failure takes some of them back.
-func (d *DiskWriter) writeBlock(data []byte) error {
+func (d *DiskWriter) writeBlock(data []byte, gaps []ringbuf.Gap) error {
 	first, firstLength := d.current, int64(0)
 	if first != nil {
 		firstLength = first.length
 	}
-	closed, err := d.spread(data)
+	closed, err := d.spread(data, gaps)
 	if err == nil {
 		for _, o := range closed {
 			d.report(o)
@@ -180,30 +193,33 @@ func (d *DiskWriter) writeBlock(data []byte) error {
 	}
 	for _, o := range closed {
 		if o != first {
-			err = errors.Join(err, os.Remove(o.name))
+			err = errors.Join(err, cutOutput(o.name, o.dataFrom, 0))
 			continue
 		}
 		o.length = firstLength
-		err = errors.Join(err, os.Truncate(o.name, o.length))
+		err = errors.Join(err, cutOutput(o.name, o.dataFrom, o.data()))
 		d.report(o)
 	}
 	return err
 }
 
 // spread writes data to as many files as it takes, and returns those it closed.
-func (d *DiskWriter) spread(data []byte) (closed []*output, err error) {
-	for len(data) > 0 {
+func (d *DiskWriter) spread(data []byte, gaps []ringbuf.Gap) (closed []*output, err error) {
+	for done := int64(0); done < int64(len(data)); {
 		if d.current == nil {
 			if err := d.openFile(); err != nil {
 				return closed, err
 			}
 		}
 		o := d.current
-		n := min(int64(len(data)), d.plan.size-o.data())
-		if err := o.write(data[:n], d.bounce); err != nil {
+		n := min(int64(len(data))-done, d.plan.size-o.data())
+		if err := o.listGaps(gapsWithin(gaps, done, n)); err != nil {
 			return closed, err
 		}
-		data = data[n:]
+		if err := o.write(data[done:][:n], d.bounce); err != nil {
+			return closed, err
+		}
+		done += n
 		if o.data() == d.plan.size {
 			closed, d.current = append(closed, o), nil
 			d.plan.advance()
@@ -218,18 +234,23 @@ func (d *DiskWriter) spread(data []byte) (closed []*output, err error) {
 func (d *DiskWriter) openFile() error {
 	d.number++
 	if d.plan.start != d.previous.start || d.plan.offset != d.previous.offset {
-		d.number = 0
+		d.number = d.firstNumber
 	}
+	d.firstNumber = 0
 	d.previous = d.plan
-	d.header.putInt(keyOffset, d.plan.offset)
-	d.header.putInt(keyFileNumber, int64(d.number))
-	d.header.putInt(keyFileSize, d.plan.size)
-	header, err := d.header.MarshalBinary()
+	header, err := d.fileHeader(d.number)
 	if err != nil {
 		return err
 	}
 	d.current, err = createOutput(filepath.Join(d.cfg.Dir, d.plan.name(d.number)), header, d.cfg.Direct)
 	return err
+}
+
+func (d *DiskWriter) fileHeader(number int) ([]byte, error) {
+	d.header.putInt(keyOffset, d.plan.offset)
+	d.header.putInt(keyFileNumber, int64(number))
+	d.header.putInt(keyFileSize, d.plan.size)
+	return d.header.MarshalBinary()
 }
 
 func (d *DiskWriter) closeFile() error {

@@ -223,22 +223,22 @@ func TestLoadFiles(t *testing.T) {
 	}
 	for title, c := range map[string]struct {
 		files   []string
-		whole   bool
 		size    int
 		offsets []int
 	}{
-		"short last file":   {[]string{file(0, 2500, 0, 2500), file(2500, 2500, 2500, 3000)}, false, 3000, []int{0}},
-		"a gap":             {[]string{file(0, 2500, 0, 2500), file(7000, 2500, 2500, 3000)}, false, 3000, []int{0, 7000}},
-		"overshooting file": {[]string{file(0, 2500, 0, 3000), file(3000, 2500, 3000, 4000)}, false, 4000, []int{0}},
-		"junk at the end":   {[]string{file(0, 2500, 0, 3000)}, false, 2500, []int{0}},
-		"whole files":       {[]string{file(0, 2500, 0, 3000)}, true, 3000, []int{0}},
+		"short last file":        {[]string{file(0, 2500, 0, 2500), file(2500, 2500, 2500, 3000)}, 3000, []int{0}},
+		"a gap":                  {[]string{file(0, 2500, 0, 2500), file(7000, 2500, 2500, 3000)}, 3000, []int{0, 7000}},
+		"overshooting file":      {[]string{file(0, 2500, 0, 3000), file(3000, 2500, 3000, 4000)}, 4000, []int{0}},
+		"beyond FILE_SIZE":       {[]string{file(0, 2500, 0, 3000)}, 3000, []int{0}},
+		"another FREQ":           {[]string{file(0, 2500, 0, 2500), ringtest.WriteFile(t, start+"OBS_OFFSET 2500\nFREQ 800", data[2500:3000])}, 3000, []int{0, 2500}},
+		"stored with odd values": {[]string{ringtest.WriteFile(t, start+"HDR_SIZE 4096 B\nFILE_SIZE 1 KB\nRESOLUTION 4 KB\nFREQ 1,4", data)}, 6000, []int{0}},
 	} {
 		t.Run(title, func(t *testing.T) {
 			ctx := ringtest.Context(t)
 			ring := ringtest.New(t, small)
 			dir := t.TempDir()
 			var sent, total int64
-			check.OK(t, dada.LoadFiles(ctx, ring, c.files, dada.LoadConfig{WholeFiles: c.whole, Progress: func(s, t int64) { sent, total = s, t }}))
+			check.OK(t, dada.LoadFiles(ctx, ring, c.files, dada.LoadConfig{Progress: func(s, t int64) { sent, total = s, t }}))
 			if sent != int64(c.size) || total != sent {
 				t.Errorf("progress ended at %d of %d", sent, total)
 			}

@@ -79,10 +79,11 @@ func (h *Header) keys() (n int) {
 // A File is a .dada file that is open for reading. Its methods read, seek and
 // measure the data alone: all that follows the header, whatever FILE_SIZE says.
 type File struct {
-	*io.SectionReader
 	Header *Header
 
-	file *os.File
+	file       *os.File
+	data       *io.SectionReader
+	headerSize int64
 }
 
 // Open opens a .dada file.
@@ -114,8 +115,20 @@ func Open(name string) (_ *File, err error) {
 	if info.Size() < int64(size) {
 		return nil, fmt.Errorf("its %d bytes are fewer than its %s of %d: it is cut short, or a header that was never padded", info.Size(), keyHeaderSize, size)
 	}
-	return &File{io.NewSectionReader(f, int64(size), info.Size()-int64(size)), h, f}, nil
+	return &File{h, f, io.NewSectionReader(f, int64(size), info.Size()-int64(size)), int64(size)}, nil
 }
+
+// Read implements io.Reader.
+func (f *File) Read(p []byte) (int, error) { return f.data.Read(p) }
+
+// ReadAt implements io.ReaderAt.
+func (f *File) ReadAt(p []byte, offset int64) (int, error) { return f.data.ReadAt(p, offset) }
+
+// Seek implements io.Seeker.
+func (f *File) Seek(offset int64, whence int) (int64, error) { return f.data.Seek(offset, whence) }
+
+// Size returns the number of bytes of data.
+func (f *File) Size() int64 { return f.data.Size() }
 
 // Close closes the file.
 func (f *File) Close() error {

@@ -5,12 +5,10 @@ import (
 	"errors"
 	"fmt"
 	"iter"
-	"math/big"
 	"regexp"
 	"slices"
 	"strconv"
 	"strings"
-	"time"
 	"unicode"
 )
 
@@ -68,13 +66,18 @@ var (
 	comment  = regexp.MustCompile(`(^|[ \t])#`)
 	newlines = strings.NewReplacer("\r\n", "\n", "\r", "\n")
 
+	// Word processors and web pages leave these in place of a space, or of nothing.
+	oddSpace  = regexp.MustCompile(`[\p{Zs}\v\f]`)
+	invisible = regexp.MustCompile(`\p{Cf}`)
+
 	// To the C library, a backslash begins a line.
 	hiddenKey = regexp.MustCompile(`\\(` + keyPattern + `[ \t])`)
 )
 
 // ParseHeader reads the text of a header, which ends at the first NUL. It
-// takes any line ending, a byte-order mark, indented keys, "KEY=value", and
-// standard keys in lower case, and brings them to the form that PSRDADA reads.
+// takes any line ending, a byte-order mark, indented keys, "KEY=value", no-break
+// spaces, standard keys in lower case and a UTC_START in ISO 8601, and brings
+// them to the form that PSRDADA reads.
 func ParseHeader(text []byte) (*Header, error) {
 	if bytes.HasPrefix(text, []byte("\xff\xfe")) || bytes.HasPrefix(text, []byte("\xfe\xff")) {
 		return nil, errors.New("the header is in UTF-16; save it as UTF-8 or ASCII")
@@ -92,7 +95,7 @@ func ParseHeader(text []byte) (*Header, error) {
 }
 
 func parseLine(text string) line {
-	body := strings.TrimLeftFunc(text, unicode.IsSpace)
+	body := strings.TrimLeftFunc(plainSpaces(text), unicode.IsSpace)
 	match := keyLine.FindStringSubmatch(body)
 	if match == nil {
 		return line{text: text}
@@ -110,7 +113,21 @@ func parseLine(text string) line {
 	if l.value == "" && isDataMark(l.text) {
 		return line{text: l.text}
 	}
+	if l.key == keyUTCStart {
+		start, _ := dadaTime(l.value)
+		l.text = strings.Replace(l.text, l.value, start, 1)
+		l.value = start
+	}
 	return l
+}
+
+// plainSpaces leaves only ASCII blanks in a line, up to its comment.
+func plainSpaces(text string) string {
+	end := strings.IndexByte(text, '#')
+	if end < 0 {
+		end = len(text)
+	}
+	return invisible.ReplaceAllString(oddSpace.ReplaceAllString(text[:end], " "), "") + text[end:]
 }
 
 // isDataMark recognises the line with which some headers end.
@@ -152,80 +169,6 @@ func (h *Header) All() iter.Seq2[string, string] {
 	}
 }
 
-// word returns the part of a value that PSRDADA would convert.
-func (h *Header) word(key string) (string, error) {
-	word, _ := h.Get(key)
-	if end := strings.IndexAny(word, " \t#"); end >= 0 {
-		word = word[:end]
-	}
-	if word == "" || strings.EqualFold(word, "unset") {
-		return "", fmt.Errorf("header key %s is %w", key, ErrUnset)
-	}
-	return word, nil
-}
-
-// decimal has room for any float64 written without its exponent.
-var decimal = regexp.MustCompile(`^[+-]?(\d{1,400}(\.\d{0,400})?|\.\d{1,400})([eE][+-]?\d{1,3})?$`)
-
-// Int returns a key's value as an integer, which may be written as
-// 1600000000.0 or 1.6e9. For a missing value the error matches [ErrUnset].
-func (h *Header) Int(key string) (int64, error) {
-	word, err := h.word(key)
-	if err != nil {
-		return 0, err
-	}
-	if decimal.MatchString(word) {
-		if n, ok := new(big.Rat).SetString(word); ok && n.IsInt() && n.Num().IsInt64() {
-			return n.Num().Int64(), nil
-		}
-	}
-	return 0, fmt.Errorf("header key %s: %q is not a whole number of at most 63 bits", key, word)
-}
-
-// Float returns a key's value as a number. For a missing value the error
-// matches [ErrUnset].
-func (h *Header) Float(key string) (float64, error) {
-	word, err := h.word(key)
-	if err != nil {
-		return 0, err
-	}
-	f, err := strconv.ParseFloat(word, 64)
-	if err != nil || !decimal.MatchString(word) {
-		return 0, fmt.Errorf("header key %s: %q is not a number", key, word)
-	}
-	return f, nil
-}
-
-// size returns a key's value as a number of bytes, or fallback if it is unset.
-func (h *Header) size(key string, fallback int64) (int64, error) {
-	n, err := h.Int(key)
-	switch {
-	case errors.Is(err, ErrUnset):
-		return fallback, nil
-	case err == nil && n < 0:
-		return 0, fmt.Errorf("header key %s: %d is negative", key, n)
-	}
-	return n, err
-}
-
-const timeLayout = "2006-01-02-15:04:05"
-
-// UTCStart returns UTC_START. If it is missing the error matches [ErrUnset].
-func (h *Header) UTCStart() (time.Time, error) {
-	word, err := h.word(keyUTCStart)
-	if err != nil {
-		return time.Time{}, err
-	}
-	t, err := time.Parse(timeLayout, word)
-	if err != nil {
-		return time.Time{}, fmt.Errorf("header key %s: %q is not a time such as 2024-01-31-23:59:59", keyUTCStart, word)
-	}
-	return t, nil
-}
-
-// SetUTCStart sets UTC_START, in whole seconds as PSRDADA's tools expect it.
-func (h *Header) SetUTCStart(t time.Time) { h.put(keyUTCStart, t.UTC().Format(timeLayout)) }
-
 // Set gives a key a value, keeping its place and its comment if it has them.
 // The value must be one word, since PSRDADA reads no more, and must hold no
 // backslash or #, which would begin a new key or a comment.
@@ -237,7 +180,11 @@ func (h *Header) Set(key, value string) error {
 	if value == "" || value[0] == '=' || strings.ContainsFunc(value, unsafe) {
 		return fmt.Errorf("header key %s: value %q must be one word, without backslashes, # or a leading =", key, value)
 	}
-	h.put(canonical(key), value)
+	key = canonical(key)
+	if key == keyUTCStart {
+		value, _ = dadaTime(value)
+	}
+	h.put(key, value)
 	return nil
 }
 
@@ -267,87 +214,3 @@ func (h *Header) Delete(key string) {
 
 // Clone returns a copy that can be changed on its own.
 func (h *Header) Clone() *Header { return &Header{slices.Clone(h.lines)} }
-
-// String returns the header's text, without padding, in a form that the C
-// library reads as this package does.
-func (h *Header) String() string {
-	var b strings.Builder
-	if h.firstLineMisleads() {
-		b.WriteString("#\n")
-	}
-	for _, l := range h.lines {
-		text := l.text
-		if l.key != "" && l.value == "" { // C would take the next word for its value
-			text = strings.TrimSpace(l.key + "\n" + l.comment)
-		}
-		if plain := hiddenKey.ReplaceAllString(text, "/$1"); plain != text {
-			text = plain
-			if l.key == "" && parseLine(text).key != "" { // a key may hold a slash
-				text = "# " + text
-			}
-		}
-		b.WriteString(text)
-		b.WriteByte('\n')
-	}
-	return b.String()
-}
-
-// firstLineMisleads reports whether the C library, for which any prefix of the
-// text is a key, would find on the first line a key that isn't there.
-func (h *Header) firstLineMisleads() bool {
-	if len(h.lines) == 0 {
-		return false
-	}
-	first := h.lines[0]
-	mistaken := func(key string) bool {
-		return key != "" && (key != first.key || first.value == "") && strings.HasPrefix(first.text, key)
-	}
-	return slices.ContainsFunc(standardKeys, mistaken) || slices.ContainsFunc(h.lines, func(l line) bool { return mistaken(l.key) })
-}
-
-// Size returns HDR_SIZE, or [DefaultHeaderSize] if that is unset.
-func (h *Header) Size() (int, error) {
-	n, err := h.size(keyHeaderSize, DefaultHeaderSize)
-	if err == nil && (n == 0 || n > MaxHeaderSize) {
-		return 0, fmt.Errorf("header key %s: %d is not from 1 to %d", keyHeaderSize, n, MaxHeaderSize)
-	}
-	return int(n), err
-}
-
-// MarshalBinary returns the header as it begins a .dada file: its text, padded
-// with NULs to HDR_SIZE. If the text doesn't fit, HDR_SIZE is raised in the
-// result to a multiple of 4096. Standard integers lose their exponents, since
-// the C library takes 1.6e9 for 1.
-func (h *Header) MarshalBinary() ([]byte, error) { return h.encode(MaxHeaderSize) }
-
-// encode pads the text to HDR_SIZE, after bringing that within limit.
-func (h *Header) encode(limit int) ([]byte, error) {
-	declared, err := h.Size()
-	if err != nil {
-		return nil, err
-	}
-	size, sized := min(declared, limit), h.Clone()
-	for _, key := range integerKeys {
-		if word, _ := h.word(key); strings.ContainsAny(word, "eE") {
-			if n, err := h.Int(key); err == nil {
-				sized.putInt(key, n)
-			} else if f, err := h.Float(key); err == nil {
-				sized.put(key, strconv.FormatFloat(f, 'f', -1, 64))
-			}
-		}
-	}
-	for {
-		// C reads only the digits at the start, and knows no "unset".
-		if word, _ := sized.word(keyHeaderSize); word != strconv.Itoa(size) {
-			sized.putInt(keyHeaderSize, int64(size))
-		}
-		text := sized.String()
-		if len(text) < size {
-			return append(make([]byte, 0, size), text...)[:size], nil
-		}
-		if size == limit {
-			return nil, fmt.Errorf("the header's %d bytes of text and a NUL don't fit in %d", len(text), limit)
-		}
-		size = min(limit, (len(text)/DefaultHeaderSize+1)*DefaultHeaderSize)
-	}
-}

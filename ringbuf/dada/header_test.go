@@ -39,21 +39,26 @@ func writeTemp(t *testing.T, content string) string {
 func TestHeaderAsPeopleSaveIt(t *testing.T) {
 	want := map[string]string{"HDR_SIZE": "4096", "UTC_START": "2024-05-06-07:08:09", "SOURCE": "J0437-4715", "BW": "-400", "OBS_ID": "unset"}
 	for name, text := range map[string]string{
-		"clean":            clean,
-		"CRLF":             strings.ReplaceAll(clean, "\n", "\r\n"),
-		"CR":               strings.ReplaceAll(clean, "\n", "\r"),
-		"tabs":             strings.ReplaceAll(clean, "  ", "\t"),
-		"byte-order mark":  "\ufeff" + strings.TrimPrefix(clean, "# An observation\n"),
-		"no final newline": strings.TrimSpace(clean),
-		"indented":         strings.ReplaceAll(clean, "\n", "\n  "),
-		"lower case":       strings.NewReplacer("UTC_START", "utc_start", "BW", "Bw").Replace(clean),
-		"equals signs":     strings.NewReplacer("BW    ", "BW =", "OBS_ID       ", "OBS_ID=").Replace(clean),
-		"repeated key":     clean + "BW 16\n",
-		"NULs and data":    clean + strings.Repeat("\x00", 4096-len(clean)) + "\nNCHAN 1\n",
-		"spaces and data":  clean + strings.Repeat(" ", 4096-len(clean)) + "\xff\nNCHAN 1\n",
-		"cut in a value":   strings.Repeat("#", 4096-len(clean)+3) + "\n" + clean,
-		"long, in Latin-1": strings.Repeat("# caf\xe9\n", 1000) + clean,
-		"outgrown":         strings.Repeat("# filler\n", 1000) + clean,
+		"clean":             clean,
+		"CRLF":              strings.ReplaceAll(clean, "\n", "\r\n"),
+		"CR":                strings.ReplaceAll(clean, "\n", "\r"),
+		"tabs":              strings.ReplaceAll(clean, "  ", "\t"),
+		"byte-order mark":   "\ufeff" + strings.TrimPrefix(clean, "# An observation\n"),
+		"no final newline":  strings.TrimSpace(clean),
+		"indented":          strings.ReplaceAll(clean, "\n", "\n  "),
+		"lower case":        strings.NewReplacer("UTC_START", "utc_start", "BW", "Bw").Replace(clean),
+		"equals signs":      strings.NewReplacer("BW    ", "BW =", "OBS_ID       ", "OBS_ID=").Replace(clean),
+		"no-break spaces":   strings.NewReplacer("BW           ", "BW\u00a0", "SOURCE ", "\u200bSOURCE\u3000", "  # bytes", "\u202f# bytes").Replace(clean),
+		"time with a space": strings.Replace(clean, "06-07", "06 07", 1),
+		"ISO 8601":          strings.Replace(clean, "06-07:08:09", "06T07:08:09Z # start", 1),
+		"ISO 8601, basic":   strings.Replace(clean, "2024-05-06-07:08:09", "20240506T070809Z", 1),
+		"time in a zone":    strings.Replace(clean, "06-07:08:09", "05T23:38:09-07:30", 1),
+		"repeated key":      clean + "BW 16\n",
+		"NULs and data":     clean + strings.Repeat("\x00", 4096-len(clean)) + "\nNCHAN 1\n",
+		"spaces and data":   clean + strings.Repeat(" ", 4096-len(clean)) + "\xff\nNCHAN 1\n",
+		"cut in a value":    strings.Repeat("#", 4096-len(clean)+3) + "\n" + clean,
+		"long, in Latin-1":  strings.Repeat("# caf\xe9\n", 1000) + clean,
+		"outgrown":          strings.Repeat("# filler\n", 1000) + clean,
 	} {
 		h, err := dada.ReadHeader(writeTemp(t, text))
 		if name == "outgrown" && err == nil {
@@ -120,6 +125,21 @@ func TestNumbersAndTimes(t *testing.T) {
 	}
 }
 
+func TestMisreadableValuesAreRefusedByKey(t *testing.T) {
+	for _, line := range []string{
+		"FILE_SIZE 100 KB", "FILE_SIZE 102 400", "FILE_SIZE 102\u202f400", "FILE_SIZE 102,400", "FILE_SIZE 1 GiB", "FILE_SIZE 2 * 1024",
+		"HDR_SIZE 4 096", "OBS_OFFSET -1", "BYTES_PER_SECOND 64 MB/s", "FREQ 1.4 GHz", "FREQ 1400,5", "BW \u2212400", "TSAMP 1 ms", "NCHAN\xa08",
+		"UTC_START 2024-13-45-05:06:07", "UTC_START 2024-01-01", "UTC_START 2024-01-01 05:06:07 PM", "UTC_START 01/02/2024 05:06:07",
+	} {
+		check.Says(t, ringtest.Header(t, line).Validate(), line[:strings.IndexFunc(line, func(r rune) bool { return r == ' ' || r > 'z' })])
+	}
+	h := ringtest.Header(t, "FILE_SIZE 100 bytes\nFREQ 1400 MHz\nTSAMP 0.5 us\nNBIT 8 bits a sample\nBW unset\n; NPOL 2 3\nUTC_START 2024-01-01T05:06:07,25+01 # x")
+	check.OK(t, h.Validate())
+	if got := findAsC(h.String(), "UTC_START"); got != "2024-01-01-04:06:07.25" {
+		t.Errorf("C finds UTC_START %s", got)
+	}
+}
+
 // observatoryHeaders finds headers that are not ours to distribute.
 func observatoryHeaders() string {
 	if dir := os.Getenv("GOVERBS_DADA_HEADERS"); dir != "" {
@@ -146,6 +166,7 @@ func TestObservatoryHeaders(t *testing.T) {
 					t.Errorf("%s is %q, want %q", key, got, value)
 				}
 			}
+			check.OK(t, h.Validate())
 			check.OK(t, h.Set("FILE_NUMBER", "3"))
 			wantCReadsTheSame(t, h)
 		})
@@ -226,7 +247,7 @@ func FuzzHeader(f *testing.F) {
 		if size, err := again.Size(); size != len(written) {
 			t.Fatalf("wrote %d bytes with HDR_SIZE %d: %v", len(written), size, err)
 		}
-		if got, _ := again.Get(key); set && got != value && !strings.EqualFold(key, "HDR_SIZE") && !strings.ContainsAny(value, "eE") {
+		if got, _ := again.Get(key); set && got != value && !strings.EqualFold(key, "HDR_SIZE") && !strings.EqualFold(key, "UTC_START") && !strings.ContainsAny(value, "eE") {
 			t.Errorf("set %q to %q, and read %q", key, value, got)
 		}
 		before, after := values(h), values(again)

@@ -16,36 +16,37 @@ const endGrace = 2 * time.Second
 
 // LoadConfig holds the options of [LoadFiles].
 type LoadConfig struct {
-	// WholeFiles sends data that lies beyond a file's FILE_SIZE too. Without
-	// it that is left out with a warning, unless the next file's OBS_OFFSET
-	// shows that it belongs to the observation.
-	WholeFiles bool
-
 	// Progress, if set, is called as data enters the ring.
 	Progress func(sent, total int64)
 }
 
-// An extent is the part of one file that is to be sent.
+// An extent is one file, as a part of an observation.
 type extent struct {
 	name            string
 	header          *Header
-	start           string // UTC_START
-	offset          int64  // OBS_OFFSET
-	planned, length int64  // FILE_SIZE, and the data there is
-	continues       bool   // it goes on where the previous one ends
+	gaps            []ringbuf.Gap
+	offset          int64 // OBS_OFFSET
+	planned, length int64 // FILE_SIZE, and the data there is
 }
 
-// LoadFiles writes .dada files to a ring, as dada_diskdb does. Files that
-// follow one another by UTC_START and OBS_OFFSET become one observation. All
-// are checked before any is sent. If ctx ends, so does the transfer.
+// follows reports whether e goes on where previous ends.
+func (e *extent) follows(previous *extent) bool {
+	return e.offset == previous.offset+previous.length && sameObservation(e.header, previous.header)
+}
+
+// LoadFiles writes .dada files to a ring, as dada_diskdb does, but with all
+// their data, whatever FILE_SIZE says, and with their gaps. Files that follow
+// one another by OBS_OFFSET, under the same keys and values, become one
+// observation. All are checked before any is sent. If ctx ends, so does the
+// transfer.
 func LoadFiles(ctx context.Context, ring *ringbuf.Ring, names []string, cfg LoadConfig) (err error) {
-	extents, err := survey(ring, names, cfg.WholeFiles)
-	if err != nil {
-		return err
-	}
+	extents := make([]*extent, len(names))
 	progress := &progressReader{report: cfg.Progress}
-	for _, e := range extents {
-		progress.total += e.length
+	for i, name := range names {
+		if extents[i], err = survey(ring, name); err != nil {
+			return err
+		}
+		progress.total += extents[i].length
 	}
 	w, err := LockWriter(ctx, ring)
 	if err != nil {
@@ -54,7 +55,7 @@ func LoadFiles(ctx context.Context, ring *ringbuf.Ring, names []string, cfg Load
 	defer func() { err = errors.Join(err, w.Close()) }()
 	for len(extents) > 0 {
 		n := 1
-		for n < len(extents) && extents[n].continues {
+		for n < len(extents) && extents[n].follows(extents[n-1]) {
 			n++
 		}
 		if err := w.load(ctx, extents[:n], progress); err != nil {
@@ -65,54 +66,42 @@ func LoadFiles(ctx context.Context, ring *ringbuf.Ring, names []string, cfg Load
 	return nil
 }
 
-func survey(ring *ringbuf.Ring, names []string, whole bool) ([]extent, error) {
-	extents := make([]extent, len(names))
-	for i, name := range names {
-		f, err := Open(name)
-		if err != nil {
-			return nil, err
-		}
-		e := extent{name: name, header: f.Header, length: f.Size()}
-		if err := errors.Join(f.Close(), e.describe(ring)); err != nil {
-			return nil, fmt.Errorf("%s: %w", name, err)
-		}
-		extents[i] = e
+func survey(ring *ringbuf.Ring, name string) (*extent, error) {
+	f, err := Open(name)
+	if err != nil {
+		return nil, err
 	}
-	for i := range extents {
-		e := &extents[i]
-		followedAt := func(length int64) bool {
-			return i+1 < len(extents) && length > 0 && extents[i+1].start == e.start && extents[i+1].offset == e.offset+length
-		}
-		if e.length > e.planned && (whole || followedAt(e.length)) {
-			e.planned = e.length
-		}
-		if e.length > e.planned {
-			slog.Warn("leaving out data beyond FILE_SIZE", "file", e.name, "bytes", e.length-e.planned)
-			e.length = e.planned
-		}
-		if followedAt(e.length) {
-			extents[i+1].continues = true
-		}
+	defer f.Close()
+	e := &extent{name: name, header: f.Header, length: f.Size()}
+	if e.gaps, err = f.Gaps(); err != nil {
+		return nil, err
 	}
-	return extents, nil
+	if err := e.describe(ring); err != nil {
+		return nil, fmt.Errorf("%s: %w", name, err)
+	}
+	return e, nil
 }
 
 func (e *extent) describe(ring *ringbuf.Ring) (err error) {
-	e.start, _ = e.header.Get(keyUTCStart)
 	if e.offset, err = e.header.size(keyOffset, 0); err != nil {
 		return err
+	}
+	// These keys only say how to split files, and must not keep a stored one out.
+	for _, key := range []string{keyFileSize, keyResolution, keyByteRate} {
+		if _, err := e.header.number(key); err != nil && !errors.Is(err, ErrUnset) {
+			slog.Warn("leaving a key out of the header", "file", e.name, "reason", err)
+			e.header.Delete(key)
+		}
 	}
 	if e.planned, err = e.header.size(keyFileSize, 0); err != nil {
 		return err
 	}
-	if e.planned == 0 {
-		e.planned = e.length
-	}
+	e.planned = max(e.planned, e.length)
 	e.header.putInt(keyFileSize, e.planned)
 	return e.header.Check(ring)
 }
 
-func (w *Writer) load(ctx context.Context, extents []extent, progress *progressReader) (err error) {
+func (w *Writer) load(ctx context.Context, extents []*extent, progress *progressReader) (err error) {
 	var planned int64
 	for _, e := range extents {
 		planned += e.planned
@@ -139,16 +128,36 @@ func (w *Writer) load(ctx context.Context, extents []extent, progress *progressR
 	return errors.Join(err, closeErr)
 }
 
-func (e *extent) copyTo(w io.Writer, progress *progressReader) error {
+func (e *extent) copyTo(w *ringbuf.WriteStream, progress *progressReader) error {
 	f, err := Open(e.name)
 	if err != nil {
 		return err
 	}
+	defer f.Close()
 	progress.from = f
-	if _, err = io.CopyN(w, progress, e.length); errors.Is(err, io.EOF) {
-		err = fmt.Errorf("%s: it shrank while it was being read", e.name)
+	err = copyWithGaps(w, progress, e.length, e.gaps)
+	if errors.Is(err, io.EOF) {
+		return fmt.Errorf("%s: it shrank while it was being read", e.name)
 	}
-	return errors.Join(err, f.Close())
+	return err
+}
+
+func copyWithGaps(w *ringbuf.WriteStream, r io.Reader, length int64, gaps []ringbuf.Gap) error {
+	var done int64
+	for _, g := range gaps {
+		if _, err := io.CopyN(w, r, g.Offset-done); err != nil {
+			return err
+		}
+		w.SetFiller(true)
+		_, err := io.CopyN(w, r, g.Length)
+		w.SetFiller(false)
+		if err != nil {
+			return err
+		}
+		done = g.End()
+	}
+	_, err := io.CopyN(w, r, length-done)
+	return err
 }
 
 type progressReader struct {

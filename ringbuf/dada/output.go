@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"path/filepath"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -18,6 +19,8 @@ const (
 	// Cached data is sent on to the disk in steps of this size, so that the
 	// sync at the end of a file doesn't hold up the ring.
 	writebackStep = 16 << 20
+
+	fileMode = 0o644
 )
 
 // An output is a .dada file being written.
@@ -25,18 +28,21 @@ type output struct {
 	name     string
 	file     *os.File
 	direct   *os.File // the same file with O_DIRECT, if that was asked for
+	gaps     *os.File // its list of gaps, once it has any
 	length   int64
 	dataFrom int64
 	sent     int64 // write-back has begun up to here
 }
 
 func createOutput(name string, header []byte, direct bool) (*output, error) {
-	f, err := os.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o644)
+	f, err := createAlone(name)
 	if errors.Is(err, fs.ErrExist) {
 		return nil, fmt.Errorf("%w; move it away or choose another directory, since no file is overwritten", err)
 	} else if err != nil {
 		return nil, err
 	}
+	// Only a hint, for isBeingWritten: some file systems have no locks.
+	_ = unix.Flock(int(f.Fd()), unix.LOCK_EX|unix.LOCK_NB)
 	o := &output{name: name, file: f, dataFrom: int64(len(header))}
 	if err = o.put(f, header); err == nil && direct {
 		if o.direct, err = os.OpenFile(name, os.O_WRONLY|unix.O_DIRECT, 0); errors.Is(err, unix.EINVAL) {
@@ -47,6 +53,14 @@ func createOutput(name string, header []byte, direct bool) (*output, error) {
 		return nil, errors.Join(err, o.close(), os.Remove(name))
 	}
 	return o, nil
+}
+
+// createAlone makes a new file, unless another's list of gaps would describe it.
+func createAlone(name string) (*os.File, error) {
+	if _, err := os.Lstat(name + GapsSuffix); err == nil {
+		return nil, &fs.PathError{Op: "create", Path: name + GapsSuffix, Err: unix.EEXIST}
+	}
+	return os.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_EXCL, fileMode)
 }
 
 func (o *output) data() int64 { return o.length - o.dataFrom }
@@ -86,10 +100,26 @@ func (o *output) write(p, bounce []byte) error {
 	return o.put(o.file, p)
 }
 
+// close returns once the file, its gaps and their names are on disk.
 func (o *output) close() error {
 	err := errors.Join(o.file.Sync(), o.file.Close())
 	if o.direct != nil {
 		err = errors.Join(err, o.direct.Close())
 	}
-	return err
+	if o.gaps != nil {
+		err = errors.Join(err, o.gaps.Sync(), o.gaps.Close())
+	}
+	return errors.Join(err, syncDir(filepath.Dir(o.name)))
+}
+
+func syncDir(name string) error {
+	dir, err := os.Open(name)
+	if err != nil {
+		return err
+	}
+	err = dir.Sync()
+	if errors.Is(err, unix.EINVAL) { // this file system has nothing to sync
+		err = nil
+	}
+	return errors.Join(err, dir.Close())
 }

@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"math"
 	"regexp"
+	"strconv"
+	"strings"
 )
 
 const (
@@ -77,4 +79,21 @@ func (p *filePlan) advance() {
 
 func (p *filePlan) name(number int) string {
 	return fmt.Sprintf("%s_%016d.%06d.dada", p.start, p.offset, number)
+}
+
+var nameTail = regexp.MustCompile(`^(\d{16,})\.(\d{6,})\.dada$`)
+
+// parseName undoes name, for any file with this observation's UTC_START.
+func (p *filePlan) parseName(name string) (offset int64, number int, ok bool) {
+	tail, ours := strings.CutPrefix(name, p.start+"_")
+	if !ours {
+		return 0, 0, false
+	}
+	part := nameTail.FindStringSubmatch(tail)
+	if part == nil {
+		return 0, 0, false
+	}
+	offset, offsetErr := strconv.ParseInt(part[1], 10, 64)
+	number, numberErr := strconv.Atoi(part[2])
+	return offset, number, offsetErr == nil && numberErr == nil
 }

@@ -93,13 +93,16 @@ func WriteFile(t testing.TB, header string, data []byte) string {
 	return name
 }
 
-// ReadFiles returns the names of the files in dir, and their data joined.
+// ReadFiles returns the names of the .dada files in dir, and their data joined.
 func ReadFiles(t testing.TB, dir string) (names []string, data []byte) {
 	t.Helper()
 	entries, err := os.ReadDir(dir)
 	check.OK(t, err)
 	var joined bytes.Buffer
 	for _, entry := range entries {
+		if filepath.Ext(entry.Name()) == dada.GapsSuffix {
+			continue
+		}
 		f, err := dada.Open(filepath.Join(dir, entry.Name()))
 		check.OK(t, err)
 		_, err = joined.ReadFrom(f)

@@ -10,6 +10,8 @@ import (
 	"net/netip"
 	"reflect"
 	"time"
+
+	"github.com/goverbs/goverbs/rpc/internal/configfile"
 )
 
 // Config holds the settings of a [Client] or a [Server]. Its JSON form is the
@@ -139,6 +141,11 @@ type RDMAConfig struct {
 	// which it does six times. It is rounded up to 4.096 µs times a power of
 	// two. Default 268 ms.
 	ACKTimeout Duration `json:"ack_timeout_us"`
+	// TOS is the IP type-of-service byte of the packets, which chooses their
+	// traffic class. A server that sets none answers in its client's class.
+	TOS uint8 `json:"tos"`
+	// ServiceLevel is the InfiniBand service level of the packets, 0 to 15.
+	ServiceLevel uint8 `json:"service_level"`
 	// Spin is how long a wait polls before it sleeps. Negative means never.
 	// Zero leaves it to the device: 50 µs for a card, and 2 ms for Soft-RoCE.
 	Spin Duration `json:"spin_us,omitempty"`
@@ -224,6 +231,14 @@ func (e *EndpointConfig) setDefaults() {
 // Validate reports every senseless setting, each as a [*ConfigError], joined
 // by [errors.Join]. [Dial] and [NewServer] call it.
 func (c Config) Validate() error {
+	var errs []error
+	for _, p := range c.problems() {
+		errs = append(errs, &ConfigError{Key: p.Key, Problem: p.Text})
+	}
+	return errors.Join(errs...)
+}
+
+func (c Config) problems() []configfile.Problem {
 	c = c.WithDefaults()
 	var v validator
 
@@ -265,16 +280,17 @@ func (c Config) Validate() error {
 	v.within("rdma.connect_max_retry", *c.RDMA.ConnectRetries, 0, math.MaxInt32)
 	v.duration("rdma.connect_retry_interval_us", c.RDMA.ConnectRetryInterval, time.Microsecond)
 	v.duration("rdma.ack_timeout_us", c.RDMA.ACKTimeout, time.Microsecond)
+	v.within("rdma.service_level", int(c.RDMA.ServiceLevel), 0, 15)
 	if c.RDMA.Spin > Duration(10*time.Millisecond) {
 		v.add("rdma.spin_us", "is %v; it must be at most 10ms", c.RDMA.Spin)
 	}
-	return errors.Join(v...)
+	return v
 }
 
-type validator []error
+type validator []configfile.Problem
 
 func (v *validator) add(key, format string, args ...any) {
-	*v = append(*v, &ConfigError{Key: key, Problem: fmt.Sprintf(format, args...)})
+	*v = append(*v, configfile.Problem{Key: key, Text: fmt.Sprintf(format, args...)})
 }
 
 func (v *validator) within(key string, value, least, most int) {

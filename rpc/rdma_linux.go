@@ -27,6 +27,8 @@ func cmConfig(cfg RDMAConfig) rdmacm.Config {
 		ResolveTimeout: time.Duration(cfg.ResolveTimeout),
 		EventTimeout:   time.Duration(cfg.CMEventTimeout),
 		ACKTimeout:     time.Duration(cfg.ACKTimeout),
+		TOS:            cfg.TOS,
+		ServiceLevel:   cfg.ServiceLevel,
 		ReadDepth:      maxReads,
 	}
 }

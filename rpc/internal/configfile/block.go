@@ -1,7 +1,7 @@
-package rpc
-
-// Turning a parsed "msg" block into a Config. The keys and their types are
-// those of Config's JSON tags, so a new field needs nothing here.
+// Package configfile reads the "msg" block of an application's configuration
+// file into a struct. The keys and their types are those of the struct's JSON
+// tags, so a new setting needs nothing here.
+package configfile
 
 import (
 	"cmp"
@@ -15,48 +15,91 @@ import (
 	"time"
 
 	"github.com/tailscale/hujson"
+
+	"github.com/goverbs/goverbs/rpc/internal/wire"
 )
 
 const (
-	maxConfigProblems = 20
-	maxConfigQuote    = 60 // bytes of a key or a value in a message
+	maxProblems = 20
+	maxQuote    = 60 // bytes of a key or a value in a message
 )
 
-// A configKey is a section or a setting.
-type configKey struct {
-	path  string // within the block, such as "client.rpc_batch_size"
-	name  string // the last part of that
-	index []int  // of its field in Config
+// A Problem is a setting with a wrong name, type or value.
+type Problem struct {
+	Key  string // the path within the block, such as "client.rpc_batch_size"
+	Text string
 }
 
-func configKeys(section reflect.Type, prefix string, index []int) []configKey {
-	var keys []configKey
+// A Schema describes the struct T. Its durations have keys that end in "_us".
+type Schema[T any] struct {
+	Defaults T
+	Check    func(T) []Problem
+	NewError func(Problem) error
+}
+
+// Parse returns the settings, or the problems in the order of their lines.
+func Parse[T any](data []byte, schema Schema[T]) (T, []error) {
+	var settings, none T
+	text, root, err := parseSyntax(data)
+	if err != nil {
+		return none, []error{err}
+	}
+	r := reader{
+		text: text, offsets: map[string]int{}, keys: keysOf(reflect.TypeFor[T](), "", nil),
+		settings: reflect.ValueOf(&settings).Elem(), defaults: reflect.ValueOf(schema.Defaults), newError: schema.NewError,
+	}
+	block, err := r.findBlock(root)
+	if err != nil {
+		return none, []error{err}
+	}
+	r.readSection(block, "")
+	for _, p := range schema.Check(settings) {
+		section, _, _ := strings.Cut(p.Key, ".")
+		r.report(cmp.Or(r.offsets[p.Key], r.offsets[section]), p.Key, p.Text)
+	}
+	if len(r.problems) > 0 {
+		return none, r.errors()
+	}
+	return settings, nil
+}
+
+// A key is a section or a setting.
+type key struct {
+	path  string // within the block, such as "client.rpc_batch_size"
+	name  string // the last part of that
+	index []int  // of its field
+}
+
+func keysOf(section reflect.Type, prefix string, index []int) []key {
+	var keys []key
 	for _, field := range reflect.VisibleFields(section) {
 		name, _, _ := strings.Cut(field.Tag.Get("json"), ",")
 		if name == "" || name == "-" {
 			continue
 		}
-		key := configKey{path: prefix + name, name: name, index: slices.Concat(index, field.Index)}
-		keys = append(keys, key)
+		k := key{path: prefix + name, name: name, index: slices.Concat(index, field.Index)}
+		keys = append(keys, k)
 		if field.Type.Kind() == reflect.Struct {
-			keys = append(keys, configKeys(field.Type, key.path+".", key.index)...)
+			keys = append(keys, keysOf(field.Type, k.path+".", k.index)...)
 		}
 	}
 	return keys
 }
 
-type configProblem struct {
+type placedError struct {
 	offset int
 	err    error
 }
 
-type configReader struct {
+type reader struct {
 	text     []byte
-	keys     []configKey
-	config   Config
+	keys     []key
+	settings reflect.Value
+	defaults reflect.Value
+	newError func(Problem) error
 	offsets  map[string]int // of each key that the file has, by path
-	problems []configProblem
-	gaveUp   bool // at maxConfigProblems
+	problems []placedError
+	gaveUp   bool // at maxProblems
 }
 
 func memberName(m hujson.ObjectMember) string {
@@ -65,7 +108,7 @@ func memberName(m hujson.ObjectMember) string {
 }
 
 // findBlock returns the value of the top-level key "msg".
-func (r *configReader) findBlock(root hujson.Value) (*hujson.Object, error) {
+func (r *reader) findBlock(root hujson.Value) (*hujson.Object, error) {
 	object, ok := root.Value.(*hujson.Object)
 	if !ok {
 		return nil, r.at(root.StartOffset, fmt.Errorf(`the file holds %s; it must hold an object with the key "msg"`, describeValue(root)))
@@ -97,22 +140,8 @@ func (r *configReader) findBlock(root hujson.Value) (*hujson.Object, error) {
 	return block, nil
 }
 
-// read returns the settings, or the problems in the order of their lines.
-func (r *configReader) read(block *hujson.Object) (Config, []error) {
-	r.keys = configKeys(reflect.TypeFor[Config](), "", nil)
-	r.readSection(block, "")
-	if invalid, ok := r.config.Validate().(interface{ Unwrap() []error }); ok {
-		for _, err := range invalid.Unwrap() {
-			if e, ok := errors.AsType[*ConfigError](err); ok {
-				section, _, _ := strings.Cut(e.Key, ".")
-				r.report(cmp.Or(r.offsets[e.Key], r.offsets[section]), e.Key, e.Problem)
-			}
-		}
-	}
-	if len(r.problems) == 0 {
-		return r.config, nil
-	}
-	slices.SortStableFunc(r.problems, func(a, b configProblem) int { return a.offset - b.offset })
+func (r *reader) errors() []error {
+	slices.SortStableFunc(r.problems, func(a, b placedError) int { return a.offset - b.offset })
 	var errs []error
 	for _, p := range r.problems {
 		errs = append(errs, r.at(p.offset, p.err))
@@ -120,23 +149,23 @@ func (r *configReader) read(block *hujson.Object) (Config, []error) {
 	if r.gaveUp {
 		errs = append(errs, errors.New("too many errors; the rest of the block was not checked"))
 	}
-	return Config{}, errs
+	return errs
 }
 
-func (r *configReader) readSection(section *hujson.Object, prefix string) {
+func (r *reader) readSection(section *hujson.Object, prefix string) {
 	for _, m := range section.Members {
 		name, offset := memberName(m), m.Name.StartOffset
-		i := slices.IndexFunc(r.keys, func(k configKey) bool {
+		i := slices.IndexFunc(r.keys, func(k key) bool {
 			return strings.EqualFold(k.name, name) && k.path == prefix+k.name
 		})
 		switch {
-		case len(r.problems) >= maxConfigProblems:
+		case len(r.problems) >= maxProblems:
 			r.gaveUp = true
 			return
 		case i < 0:
-			name = clip(name, maxConfigQuote)
+			name = clip(name, maxQuote)
 			shown := name
-			if name == "" || strings.Contains(name, " ") || printable(name) != name {
+			if name == "" || strings.Contains(name, " ") || wire.Printable(name) != name {
 				shown = strconv.Quote(name)
 			}
 			r.report(offset, prefix+shown, r.unknown(prefix, name))
@@ -152,8 +181,8 @@ func (r *configReader) readSection(section *hujson.Object, prefix string) {
 }
 
 // set stores a value, or says what is wrong with it.
-func (r *configReader) set(key configKey, value hujson.Value) (problem string) {
-	field := reflect.ValueOf(&r.config).Elem().FieldByIndex(key.index)
+func (r *reader) set(key key, value hujson.Value) (problem string) {
+	field := r.settings.FieldByIndex(key.index)
 	literal, _ := value.Value.(hujson.Literal)
 	switch kind := value.Value.Kind(); field.Kind() {
 	case reflect.Struct:
@@ -173,14 +202,14 @@ func (r *configReader) set(key configKey, value hujson.Value) (problem string) {
 		}
 		field.SetString(literal.String())
 	default:
-		return setNumber(key, field, literal)
+		return r.setNumber(key, field, literal)
 	}
 	return ""
 }
 
-func setNumber(key configKey, field reflect.Value, literal hujson.Literal) (problem string) {
+func (r *reader) setNumber(key key, field reflect.Value, literal hujson.Literal) (problem string) {
 	unit, want := int64(1), "it must be a whole number"
-	if field.Type() == reflect.TypeFor[Duration]() {
+	if strings.HasSuffix(key.name, "_us") {
 		unit, want = int64(time.Microsecond), want+" of microseconds"
 	}
 	if literal.Kind() != '0' {
@@ -196,12 +225,18 @@ func setNumber(key configKey, field reflect.Value, literal hujson.Literal) (prob
 	case field.Kind() == reflect.Pointer:
 		field.Set(reflect.ValueOf(new(int(number))))
 		return ""
+	case field.Kind() == reflect.Uint8:
+		if number < 0 || number > math.MaxUint8 {
+			return "it must be from 0 to 255"
+		}
+		field.SetUint(uint64(number))
+		return ""
 	case number == 0 && key.path == "rdma.spin_us":
 		number = -1 // never, which is what a file means by it
 	case number == 0:
-		// A Config would take this for "the default", where the writer may
+		// The struct would take this for "the default", where the writer may
 		// have meant "none" or "no limit".
-		if standard := reflect.ValueOf(Config{}.WithDefaults()).FieldByIndex(key.index).Int(); standard != 0 {
+		if standard := r.defaults.FieldByIndex(key.index).Int(); standard != 0 {
 			return fmt.Sprintf("it must be positive, or left out for the default of %d", standard/unit)
 		}
 	}
@@ -210,9 +245,9 @@ func setNumber(key configKey, field reflect.Value, literal hujson.Literal) (prob
 }
 
 // unknown describes a key that its section lacks, with the nearest that exists.
-func (r *configReader) unknown(prefix, name string) string {
+func (r *reader) unknown(prefix, name string) string {
 	name = strings.ToLower(name)
-	distance := func(k configKey) int {
+	distance := func(k key) int {
 		d := min(editDistance(name, k.name), editDistance(name, k.path))
 		if len(name) > 3 && strings.Contains(k.name, name) {
 			d = min(d, 3) // a part was left out
@@ -222,7 +257,7 @@ func (r *configReader) unknown(prefix, name string) string {
 		}
 		return 2*d + 1
 	}
-	nearest := slices.MinFunc(r.keys, func(a, b configKey) int { return distance(a) - distance(b) })
+	nearest := slices.MinFunc(r.keys, func(a, b key) int { return distance(a) - distance(b) })
 	switch {
 	case nearest.path == prefix+nearest.name:
 		return "is unknown; the nearest key is " + nearest.name
@@ -232,15 +267,15 @@ func (r *configReader) unknown(prefix, name string) string {
 	return "is unknown; the nearest key is msg." + nearest.path
 }
 
-func (r *configReader) repeated(first int) string {
+func (r *reader) repeated(first int) string {
 	return fmt.Sprintf("is given twice, first on line %d", lineAt(r.text, first))
 }
 
-func (r *configReader) report(offset int, path, problem string) {
-	r.problems = append(r.problems, configProblem{offset, &ConfigError{Key: path, Problem: clip(problem, 240)}})
+func (r *reader) report(offset int, path, problem string) {
+	r.problems = append(r.problems, placedError{offset, r.newError(Problem{path, clip(problem, 240)})})
 }
 
-func (r *configReader) at(offset int, err error) error {
+func (r *reader) at(offset int, err error) error {
 	return fmt.Errorf("line %d: %w", lineAt(r.text, offset), err)
 }
 
@@ -248,9 +283,9 @@ func describeValue(v hujson.Value) string {
 	literal, ok := v.Value.(hujson.Literal)
 	switch kind := v.Value.Kind(); {
 	case kind == '"':
-		return "the string " + strconv.Quote(clip(literal.String(), maxConfigQuote))
+		return "the string " + strconv.Quote(clip(literal.String(), maxQuote))
 	case ok:
-		return clip(string(literal), maxConfigQuote)
+		return clip(string(literal), maxQuote)
 	case kind == '[':
 		return "an array"
 	}

@@ -20,6 +20,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/goverbs/goverbs/internal/testkit/check"
 )
 
 // Every benchmark is between two processes, with default settings. For both on
@@ -117,7 +119,7 @@ func cacheLinePeer(b *testing.B) func() func() error {
 	cfg := testConfig(b, Geometry{})
 	spawn(b, role{Name: "bench-line", Config: cfg}).ready()
 	word, err := mapLine(cfg.Dir)
-	must(b, err)
+	check.OK(b, err)
 	var turn uint64
 	return func() func() error {
 		return func() error {
@@ -134,8 +136,8 @@ func socketPeer(b *testing.B) func() func() error {
 	spawn(b, role{Name: "bench-socket", Config: cfg}).ready()
 	return func() func() error {
 		conn, err := net.Dial("unix", filepath.Join(cfg.Dir, benchSocket))
-		must(b, err)
-		b.Cleanup(func() { must(b, conn.Close()) })
+		check.OK(b, err)
+		b.Cleanup(func() { check.OK(b, conn.Close()) })
 		buf := make([]byte, benchSize)
 		return func() error {
 			if _, err := conn.Write(buf); err != nil {
@@ -156,7 +158,8 @@ func benchSegment(b *testing.B) (*Segment, *child) {
 func shmipcPeer(b *testing.B) func() func() error {
 	s, _ := benchSegment(b)
 	return func() func() error {
-		ctx, in, out := context.Background(), make([]byte, benchSize), make([]byte, benchSize)
+		ctx := context.Background()
+		in, out := make([]byte, benchSize), make([]byte, benchSize)
 		return func() error {
 			_, err := s.Call(ctx, benchEcho, in, out)
 			return err
@@ -270,15 +273,15 @@ func BenchmarkIdle(b *testing.B) {
 
 func cpuTime(tb testing.TB, cmd *exec.Cmd) (total time.Duration) {
 	threads, err := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/schedstat", cmd.Process.Pid))
-	must(tb, err)
+	check.OK(tb, err)
 	if len(threads) == 0 {
 		tb.Skip("this kernel has no schedstat")
 	}
 	for _, path := range threads {
 		text, err := os.ReadFile(path)
-		must(tb, err)
+		check.OK(tb, err)
 		ns, err := strconv.ParseInt(strings.Fields(string(text))[0], 10, 64)
-		must(tb, err)
+		check.OK(tb, err)
 		total += time.Duration(ns)
 	}
 	return total

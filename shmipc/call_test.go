@@ -16,6 +16,8 @@ import (
 	"testing"
 	"time"
 	"unsafe"
+
+	"github.com/goverbs/goverbs/internal/testkit/check"
 )
 
 func randomBytes(seed byte, n int) []byte {
@@ -36,8 +38,8 @@ func TestEchoAtEveryBoundary(t *testing.T) {
 		}
 	}
 	_, err := client.Call(t.Context(), 1, make([]byte, most), make([]byte, most+1))
-	wantError(t, err, ErrTooLarge)
-	wantError(t, client.CallInPlace(t.Context(), 1, InPlace{InputSize: MaxPayload + 1}), ErrTooLarge)
+	check.Is(t, err, ErrTooLarge)
+	check.Is(t, client.CallInPlace(t.Context(), 1, InPlace{InputSize: MaxPayload + 1}), ErrTooLarge)
 	if err := client.CallInPlace(t.Context(), 1, InPlace{OutputSize: -1}); err == nil || !strings.Contains(err.Error(), "negative") {
 		t.Errorf("a negative size gave %v", err)
 	}
@@ -49,7 +51,7 @@ func TestEchoAtEveryBoundary(t *testing.T) {
 func TestInPlaceIsAlignedAndInTheSegment(t *testing.T) {
 	for _, align := range []int{32, 64, 128} {
 		client, _ := pair(t, Geometry{Align: align, Blocks: 64})
-		check := func(b []byte) {
+		inSegment := func(b []byte) {
 			if addr := uintptr(unsafe.Pointer(&b[0])); addr%uintptr(align) != 0 || !client.contains(addr) || cap(b) != len(b) {
 				t.Errorf("Align %d: %d bytes of %d at %#x", align, len(b), cap(b), addr)
 			}
@@ -57,10 +59,10 @@ func TestInPlaceIsAlignedAndInTheSegment(t *testing.T) {
 		for _, size := range []int{1, 33, 5001} {
 			want := randomBytes(1, size)
 			var got []byte
-			must(t, client.CallInPlace(t.Context(), 1, InPlace{
+			check.OK(t, client.CallInPlace(t.Context(), 1, InPlace{
 				InputSize: size, OutputSize: size + 9,
-				Build: func(in []byte) { check(in); copy(in, want) },
-				Read:  func(out []byte) { check(out); got = bytes.Clone(out) },
+				Build: func(in []byte) { inSegment(in); copy(in, want) },
+				Read:  func(out []byte) { inSegment(out); got = bytes.Clone(out) },
 			}))
 			if !bytes.Equal(got, want) {
 				t.Errorf("Align %d: %d bytes came back wrong", align, size)
@@ -92,29 +94,29 @@ func TestCallersPanicReachesItAndFreesAll(t *testing.T) {
 
 func TestRegistration(t *testing.T) {
 	other, server := pair(t, small)
-	wantError(t, server.Register(1, echo), ErrRegistered)
-	wantError(t, other.Register(1, echo), ErrRegistered)
-	wantError(t, other.Withdraw(1), ErrUnknownID)
+	check.Is(t, server.Register(1, echo), ErrRegistered)
+	check.Is(t, other.Register(1, echo), ErrRegistered)
+	check.Is(t, other.Withdraw(1), ErrUnknownID)
 	if other.Register(2, nil) == nil {
 		t.Error("a nil handler was accepted")
 	}
 	mustEcho(t, other, 1)
 
-	must(t, server.Withdraw(1))
-	wantError(t, receive(t, callAsync(t.Context(), other, 1, 0)), ErrUnknownID)
-	must(t, other.Register(1, echo))
+	check.OK(t, server.Withdraw(1))
+	check.Is(t, receive(t, callAsync(t.Context(), other, 1, 0)), ErrUnknownID)
+	check.OK(t, other.Register(1, echo))
 	mustEcho(t, server, 1)
 	mustEcho(t, other, 1)
 
 	for id := range uint32(small.Services - 1) {
-		must(t, server.Register(-id, echo)) // 0, and the highest ids
+		check.OK(t, server.Register(-id, echo)) // 0, and the highest ids
 		mustEcho(t, other, -id)
 	}
 	if err := server.Register(77, echo); err == nil || !strings.Contains(err.Error(), "Geometry.Services") {
 		t.Errorf("a full table gave %v", err)
 	}
-	must(t, server.Withdraw(0))
-	must(t, other.Register(77, echo))
+	check.OK(t, server.Withdraw(0))
+	check.OK(t, other.Register(77, echo))
 }
 
 func TestOneOfRacingRegistrationsWins(t *testing.T) {
@@ -150,9 +152,9 @@ func TestBatchGivesEachCallItsResult(t *testing.T) {
 		both.Wait()
 		return echo(ctx, in, out)
 	}
-	must(t, first.Register(2, meet))
-	must(t, second.Register(3, meet))
-	must(t, second.Register(4, func(context.Context, []byte, []byte) (int, error) { return 0, errors.New("no") }))
+	check.OK(t, first.Register(2, meet))
+	check.OK(t, second.Register(3, meet))
+	check.OK(t, second.Register(4, func(context.Context, []byte, []byte) (int, error) { return 0, errors.New("no") }))
 
 	big := randomBytes(2, 7000)
 	var inPlace string
@@ -164,12 +166,12 @@ func TestBatchGivesEachCallItsResult(t *testing.T) {
 		{ID: 1, Input: []byte("long"), Output: make([]byte, 2)},
 		{ID: 1, InPlace: &InPlace{2, 2000, func(in []byte) { copy(in, "ok") }, func(out []byte) { inPlace = string(out) }}},
 	}
-	wantError(t, client.CallBatch(t.Context(), calls), ErrUnknownID)
-	must(t, errors.Join(calls[0].Err, calls[2].Err, calls[5].Err))
+	check.Is(t, client.CallBatch(t.Context(), calls), ErrUnknownID)
+	check.OK(t, errors.Join(calls[0].Err, calls[2].Err, calls[5].Err))
 	if string(calls[0].Output[:calls[0].N]) != "two" || !bytes.Equal(calls[2].Output, big) || inPlace != "ok" {
 		t.Error("an output is wrong")
 	}
-	wantError(t, calls[1].Err, ErrUnknownID)
+	check.Is(t, calls[1].Err, ErrUnknownID)
 	if e, ok := errors.AsType[*HandlerError](calls[3].Err); !ok || e.Message != "no" {
 		t.Errorf("the failing call gave %v", calls[3].Err)
 	}
@@ -181,29 +183,29 @@ func TestBatchGivesEachCallItsResult(t *testing.T) {
 	for i := range calls {
 		calls[i].ID = 1
 	}
-	wantError(t, client.CallBatch(t.Context(), calls), ErrTooLarge)
-	wantError(t, calls[1].Err, ErrTooLarge)
-	must(t, client.CallBatch(t.Context(), calls[1:]))
-	must(t, client.CallBatch(t.Context(), nil))
+	check.Is(t, client.CallBatch(t.Context(), calls), ErrTooLarge)
+	check.Is(t, calls[1].Err, ErrTooLarge)
+	check.OK(t, client.CallBatch(t.Context(), calls[1:]))
+	check.OK(t, client.CallBatch(t.Context(), nil))
 	wantAllFree(t, client, 3)
 }
 
 func TestBatchKeepsWhatArrivedBeforeItsDeadline(t *testing.T) {
 	client, server := pair(t, small)
 	stuck := newBlocker(t)
-	must(t, server.Register(2, stuck.handle))
+	check.OK(t, server.Register(2, stuck.handle))
 	ctx, cancel := context.WithCancel(t.Context())
 	calls := []Call{{ID: 2}, {ID: 1}}
 	result := make(chan error)
 	go func() { result <- client.CallBatch(ctx, calls) }()
 	receive(t, stuck.entered)
-	eventually(t, "only the stuck call is left", func() bool {
+	check.Eventually(t, "only the stuck call is left", func() bool {
 		o := statusOf(t, client).Owners[0]
 		return o.Pending == 0 && o.InService == 1 && client.client.asleep.Load() == 1
 	})
 	cancel()
-	wantError(t, receive(t, result), context.Canceled)
-	must(t, calls[1].Err)
+	check.Is(t, receive(t, result), context.Canceled)
+	check.OK(t, calls[1].Err)
 }
 
 func TestHandlersThatMisbehave(t *testing.T) {
@@ -216,20 +218,20 @@ func TestHandlersThatMisbehave(t *testing.T) {
 			return 0, errors.New("\x1b" + strings.Repeat("x", 5000))
 		},
 	} {
-		must(t, server.Register(2, h))
-		for range 3 * quickRuns {
+		check.OK(t, server.Register(2, h))
+		for range 24 { // enough to be run inline too
 			if err := receive(t, callAsync(t.Context(), client, 2, 0)); err == nil || !strings.Contains(err.Error(), want) {
 				t.Fatalf("got %v, want %s", err, want)
 			}
 		}
-		must(t, server.Withdraw(2))
+		check.OK(t, server.Withdraw(2))
 	}
 	mustEcho(t, client, 1)
 }
 
 func TestNestedCalls(t *testing.T) {
 	client, server := pair(t, small)
-	must(t, server.Register(2, func(ctx context.Context, _, _ []byte) (int, error) {
+	check.OK(t, server.Register(2, func(ctx context.Context, _, _ []byte) (int, error) {
 		if err := receive(t, callAsync(t.Context(), server, 1, 0)); err != nil {
 			t.Errorf("another goroutine's call failed: %v", err)
 		}
@@ -240,7 +242,7 @@ func TestNestedCalls(t *testing.T) {
 		defer cancel()
 		return server.Call(derived, 1, nil, nil)
 	}))
-	wantError(t, receive(t, callAsync(t.Context(), client, 2, 0)), ErrNested)
+	check.Is(t, receive(t, callAsync(t.Context(), client, 2, 0)), ErrNested)
 }
 
 func TestTimeoutEndsANestedCallThatTheCheckCannotSee(t *testing.T) {
@@ -248,11 +250,12 @@ func TestTimeoutEndsANestedCallThatTheCheckCannotSee(t *testing.T) {
 	client := mustOpen(t, cfg)
 	cfg.MaxHandlers, cfg.Timeout = 1, 30*time.Millisecond
 	server := mustOpen(t, cfg)
-	must(t, server.Register(1, func(context.Context, []byte, []byte) (int, error) {
+	check.OK(t, server.Register(1, func(context.Context, []byte, []byte) (int, error) {
 		return server.Call(context.Background(), 1, nil, nil)
 	}))
 	err := receive(t, callAsync(t.Context(), client, 1, 0))
-	if wantError(t, err, context.DeadlineExceeded); !strings.Contains(err.Error(), "Config.Timeout") {
+	check.Is(t, err, context.DeadlineExceeded)
+	if !strings.Contains(err.Error(), "Config.Timeout") {
 		t.Errorf("the error doesn't name the setting: %v", err)
 	}
 }
@@ -260,7 +263,7 @@ func TestTimeoutEndsANestedCallThatTheCheckCannotSee(t *testing.T) {
 func TestDeadlineAndCancellationReachTheHandler(t *testing.T) {
 	client, server := pair(t, small)
 	deadlines, ends := make(chan time.Time, 1), make(chan error, 1)
-	must(t, server.Register(2, func(ctx context.Context, _, _ []byte) (int, error) {
+	check.OK(t, server.Register(2, func(ctx context.Context, _, _ []byte) (int, error) {
 		derived, cancel := context.WithCancel(ctx)
 		defer cancel()
 		deadline, _ := ctx.Deadline()
@@ -279,33 +282,33 @@ func TestDeadlineAndCancellationReachTheHandler(t *testing.T) {
 			t.Errorf("the handler's deadline is %v, want %v", got, want)
 		}
 		cancel()
-		wantError(t, receive(t, result), context.Canceled)
-		wantError(t, receive(t, ends), context.Canceled)
-		wantError(t, receive(t, callAsync(ctx, client, 1, 0)), context.Canceled)
+		check.Is(t, receive(t, result), context.Canceled)
+		check.Is(t, receive(t, ends), context.Canceled)
+		check.Is(t, receive(t, callAsync(ctx, client, 1, 0)), context.Canceled)
 	}
 	ctx, cancel := context.WithTimeout(t.Context(), 20*time.Millisecond)
 	defer cancel()
-	wantError(t, receive(t, callAsync(ctx, client, 2, 0)), context.DeadlineExceeded)
+	check.Is(t, receive(t, callAsync(ctx, client, 2, 0)), context.DeadlineExceeded)
 }
 
 func TestAbandonedBlocksStayUntilTheServerIsDone(t *testing.T) {
 	for _, closing := range []bool{false, true} {
 		client, server := pair(t, small)
 		stuck := newBlocker(t)
-		must(t, server.Register(2, stuck.handle))
+		check.OK(t, server.Register(2, stuck.handle))
 		ctx, cancel := context.WithCancel(t.Context())
 		result := callAsync(ctx, client, 2, 10*small.BlockSize)
 		receive(t, stuck.entered)
 		members := 2
 		if closing {
-			must(t, client.Close())
-			wantError(t, receive(t, result), net.ErrClosed)
+			check.OK(t, client.Close())
+			check.Is(t, receive(t, result), net.ErrClosed)
 			server.reap()
 			members = 1
 		} else {
 			cancel()
-			wantError(t, receive(t, result), context.Canceled)
-			client.client.review()
+			check.Is(t, receive(t, result), context.Canceled)
+			client.client.wakeFinished()
 		}
 		if st := statusOf(t, server); st.BlocksFree != st.BlocksTotal-10 || st.NodesFree != st.NodesTotal-1 {
 			t.Errorf("while the handler runs: %+v", st)
@@ -321,17 +324,17 @@ func TestFullSegmentWaitsUnderTheContext(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			client, server := pair(t, g)
 			stuck := newBlocker(t)
-			must(t, server.Register(2, stuck.handle))
+			check.OK(t, server.Register(2, stuck.handle))
 			first := callAsync(t.Context(), server, 2, 1000)
 			receive(t, stuck.entered)
 			ctx, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
 			defer cancel()
 			_, err := client.Call(ctx, 2, make([]byte, 1000), nil)
-			wantError(t, err, context.DeadlineExceeded)
+			check.Is(t, err, context.DeadlineExceeded)
 			second := callAsync(t.Context(), client, 2, 1000)
-			eventually(t, "the call waits for room", client.client.room.waiting.Load)
+			check.Eventually(t, "the call waits for room", client.client.room.waiting.Load)
 			stuck.release()
-			must(t, errors.Join(receive(t, first), receive(t, second)))
+			check.OK(t, errors.Join(receive(t, first), receive(t, second)))
 		})
 	}
 }
@@ -367,8 +370,11 @@ func TestBatchesThatEachNeedMostOfTheSegmentAllFinish(t *testing.T) {
 func TestQuickHandlerThatBlocksHoldsUpNoOtherCall(t *testing.T) {
 	client, server := pair(t, small)
 	stuck := newBlocker(t)
-	must(t, server.Register(2, stuck.handle))
-	server.server.service(2).streak.Store(quickRuns + 1)
+	check.OK(t, server.Register(2, stuck.handle))
+	history := &server.server.service(2).history
+	for !history.Quick() {
+		history.Observe(0)
+	}
 	var results []<-chan error
 	for range 5 {
 		results = append(results, callAsync(t.Context(), client, 2, 0))
@@ -377,9 +383,9 @@ func TestQuickHandlerThatBlocksHoldsUpNoOtherCall(t *testing.T) {
 	}
 	stuck.release()
 	for _, result := range results {
-		must(t, receive(t, result))
+		check.OK(t, receive(t, result))
 	}
-	eventually(t, "the handler counts as slow", func() bool { return server.server.service(2).streak.Load() < quickRuns })
+	check.Eventually(t, "the handler counts as slow", func() bool { return !history.Quick() })
 }
 
 func TestMaxHandlers(t *testing.T) {
@@ -387,34 +393,34 @@ func TestMaxHandlers(t *testing.T) {
 	cfg.MaxHandlers = 3
 	s := mustOpen(t, cfg)
 	stuck := newBlocker(t)
-	must(t, s.Register(1, stuck.handle))
+	check.OK(t, s.Register(1, stuck.handle))
 	var results []<-chan error
 	for range 8 {
 		results = append(results, callAsync(t.Context(), s, 1, 0))
 	}
-	eventually(t, "three run and five wait", func() bool {
+	check.Eventually(t, "three run and five wait", func() bool {
 		o := statusOf(t, s).Owners[0]
 		return o.InService == 3 && o.Pending == 5
 	})
 	stuck.release()
 	for _, result := range results {
-		must(t, receive(t, result))
+		check.OK(t, receive(t, result))
 	}
 }
 
 func TestNoWakeUpIsLost(t *testing.T) {
-	// Without spinning, every call goes through both bells. The monitor and
-	// the bells' timeouts would hide a loss, but not thousands.
+	// Without spinning, every call goes through both futexes. The monitor and
+	// the futexes' timeouts would hide a loss, but not thousands.
 	cfg := testConfig(t, small)
 	cfg.Spin = -1
 	client, server := mustOpen(t, cfg), mustOpen(t, cfg)
-	must(t, server.Register(1, echo))
-	must(t, client.Register(2, echo))
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	check.OK(t, server.Register(1, echo))
+	check.OK(t, client.Register(2, echo))
+	ctx, cancel := context.WithTimeout(t.Context(), check.Patience)
 	defer cancel()
 	for range 1000 {
 		_, err := client.Call(ctx, 1, nil, nil)
-		must(t, errors.Join(err, client.CallBatch(ctx, []Call{{ID: 1}, {ID: 2}, {ID: 1}})))
+		check.OK(t, errors.Join(err, client.CallBatch(ctx, []Call{{ID: 1}, {ID: 2}, {ID: 1}})))
 	}
 }
 
@@ -423,8 +429,8 @@ func TestIdleServerSleeps(t *testing.T) {
 	for range 100 {
 		mustEcho(t, client, 1)
 	}
-	eventually(t, "the server sleeps", func() bool {
-		return server.self.requests.armed.Load() == 1 && server.server.watchdogResting.Load()
+	check.Eventually(t, "the server sleeps", func() bool {
+		return server.self.requests.asleep.Load() == 1 && server.server.watchdogIdle.Load()
 	})
 	mustEcho(t, client, 1)
 }
@@ -437,14 +443,14 @@ func TestCallsAllocateNothing(t *testing.T) {
 		cfg := testConfig(t, small)
 		cfg.Spin = spin
 		s := mustOpen(t, cfg)
-		must(t, s.Register(1, echo))
+		check.OK(t, s.Register(1, echo))
 		ctx := t.Context()
 		if n := testing.AllocsPerRun(300, func() {
 			var in, out [5000]byte
 			_, err1 := s.Call(ctx, 1, in[:64], out[:64])
 			err2 := s.CallInPlace(ctx, 1, InPlace{5000, 5000, func(b []byte) { copy(b, in[:]) }, func(b []byte) { copy(out[:], b) }})
 			err3 := s.CallBatch(ctx, []Call{{ID: 1}, {ID: 1, Input: in[:], Output: out[:]}})
-			must(t, errors.Join(err1, err2, err3))
+			check.OK(t, errors.Join(err1, err2, err3))
 		}); n != 0 {
 			t.Errorf("Spin %v: %v allocations", spin, n)
 		}
@@ -467,13 +473,13 @@ func TestCloseRacingWithCalls(t *testing.T) {
 				}
 			})
 		}
-		eventually(t, "calls flow", func() bool { return calls.Load() > 20 })
+		check.Eventually(t, "calls flow", func() bool { return calls.Load() > 20 })
 		closed := []*Segment{client, server}[round%2]
-		must(t, errors.Join(closed.Close(), closed.Close()))
+		check.OK(t, errors.Join(closed.Close(), closed.Close()))
 		wg.Wait()
 		_, err := closed.Call(t.Context(), 1, nil, nil)
 		for _, err := range []error{err, closed.Register(5, echo), closed.Withdraw(1), closed.Err()} {
-			wantError(t, err, net.ErrClosed)
+			check.Is(t, err, net.ErrClosed)
 		}
 	}
 }
@@ -481,16 +487,16 @@ func TestCloseRacingWithCalls(t *testing.T) {
 func TestCloseCancelsHandlersAndDeliversTheirAnswers(t *testing.T) {
 	client, server := pair(t, small)
 	entered := make(chan struct{})
-	must(t, server.Register(2, func(ctx context.Context, _, _ []byte) (int, error) {
+	check.OK(t, server.Register(2, func(ctx context.Context, _, _ []byte) (int, error) {
 		close(entered)
 		<-ctx.Done()
 		return 0, fmt.Errorf("stopping: %w", ctx.Err())
 	}))
 	result := callAsync(t.Context(), client, 2, 0)
 	receive(t, entered)
-	must(t, server.Close())
+	check.OK(t, server.Close())
 	if _, ok := errors.AsType[*HandlerError](receive(t, result)); !ok {
 		t.Error("the handler's answer was lost")
 	}
-	must(t, client.Register(2, echo))
+	check.OK(t, client.Register(2, echo))
 }

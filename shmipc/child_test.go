@@ -15,10 +15,9 @@ import (
 	"time"
 
 	"go.uber.org/goleak"
-)
 
-// patience bounds every wait for something that must happen.
-const patience = 30 * time.Second
+	"github.com/goverbs/goverbs/internal/testkit/check"
+)
 
 const roleVariable = "SHMIPC_TEST_ROLE"
 
@@ -76,23 +75,23 @@ type child struct {
 func spawn(tb testing.TB, r role, adjust ...func(*exec.Cmd)) *child {
 	tb.Helper()
 	encoded, err := json.Marshal(r)
-	must(tb, err)
+	check.OK(tb, err)
 	self, err := os.Executable()
-	must(tb, err)
+	check.OK(tb, err)
 	c := &child{tb: tb, cmd: exec.Command(self), lines: make(chan string, 16), ended: make(chan struct{})}
 	c.cmd.Env = append(os.Environ(), roleVariable+"="+string(encoded), "GORACE=atexit_sleep_ms=0 halt_on_error=1")
 	c.cmd.Stderr = os.Stderr
 	c.stdin, err = c.cmd.StdinPipe()
-	must(tb, err)
+	check.OK(tb, err)
 	stdout, err := c.cmd.StdoutPipe()
-	must(tb, err)
+	check.OK(tb, err)
 	for _, f := range adjust {
 		f(c.cmd)
 	}
 	if err := c.cmd.Start(); err != nil && c.cmd.SysProcAttr != nil && (errors.Is(err, os.ErrPermission) || errors.Is(err, syscall.ENOSPC)) {
 		tb.Skipf("this host allows no user namespaces: %v", err)
 	} else {
-		must(tb, err)
+		check.OK(tb, err)
 	}
 	go func() {
 		for lines := bufio.NewScanner(stdout); lines.Scan(); {
@@ -114,7 +113,7 @@ func (c *child) line() string {
 			c.tb.Fatalf("the child ended: %v", c.cmd.ProcessState)
 		}
 		return line
-	case <-time.After(patience):
+	case <-time.After(check.Patience):
 		c.tb.Fatal("the child said nothing")
 		return ""
 	}
@@ -144,17 +143,10 @@ func (c *child) finish() {
 	_ = c.stdin.Close() // Wait may have closed it
 	select {
 	case <-c.ended:
-	case <-time.After(patience):
+	case <-time.After(check.Patience):
 		c.tb.Fatal("the child didn't exit")
 	}
 	if !c.cmd.ProcessState.Success() {
 		c.tb.Fatalf("the child failed: %v", c.cmd.ProcessState)
-	}
-}
-
-func must(tb testing.TB, err error) {
-	tb.Helper()
-	if err != nil {
-		tb.Fatal(err)
 	}
 }

@@ -21,8 +21,8 @@ type client struct {
 	batches  sync.Pool
 	spinner  spin.Waiter
 	asleep   atomic.Int32 // callers past their spin
-	room     gate
-	backlogs []gate // by server
+	room     waitQueue
+	backlogs []waitQueue // by server
 
 	mu        sync.Mutex
 	sleepers  []*batch
@@ -36,7 +36,7 @@ func (c *client) init(s *Segment) {
 	c.spinner.Budget = s.cfg.Spin
 	c.needed = make(chan struct{}, 1)
 	c.room.init()
-	c.backlogs = make([]gate, s.size.Members)
+	c.backlogs = make([]waitQueue, s.size.Members)
 	for i := range c.backlogs {
 		c.backlogs[i].init()
 	}
@@ -138,36 +138,36 @@ func (c *client) removeSleeper(b *batch) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	select {
-	case <-b.answered: // review got there first
+	case <-b.answered: // wakeFinished got there first
 	default:
-		c.drop(b)
+		c.removeSleeperLocked(b)
 	}
 }
 
-func (c *client) drop(b *batch) {
+func (c *client) removeSleeperLocked(b *batch) {
 	last := c.sleepers[len(c.sleepers)-1]
 	c.sleepers[b.sleeper], last.sleeper = last, b.sleeper
 	c.sleepers = c.sleepers[:len(c.sleepers)-1]
 }
 
-// adopt keeps an abandoned call's node and blocks until its server is done.
-func (c *client) adopt(f flight) {
+// keepAbandoned keeps an abandoned call's node and blocks until its server is done.
+func (c *client) keepAbandoned(f flight) {
 	c.mu.Lock()
 	c.abandoned = append(c.abandoned, f)
 	c.mu.Unlock()
-	c.review() // the server may have rung already
+	c.wakeFinished() // the server may have answered already
 	signal(c.needed)
 }
 
-// review wakes the sleepers whose calls have all ended and frees abandoned
+// wakeFinished wakes the sleepers whose calls have all ended and frees abandoned
 // calls that have. It reports whether it woke any, and whether any wait remains.
-func (c *client) review() (woke, waiting bool) {
+func (c *client) wakeFinished() (woke, waiting bool) {
 	s := c.segment
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for i := len(c.sleepers) - 1; i >= 0; i-- {
 		if b := c.sleepers[i]; b.settled() {
-			c.drop(b)
+			c.removeSleeperLocked(b)
 			b.answered <- struct{}{}
 			woke = true
 		}
@@ -177,7 +177,7 @@ func (c *client) review() (woke, waiting bool) {
 			return false
 		}
 		s.acknowledge(&f)
-		c.room.poke()
+		c.room.notify()
 		return true
 	})
 	return woke, len(c.sleepers)+len(c.abandoned) > 0
@@ -194,11 +194,11 @@ func (c *client) wakeSleepers() {
 		for waiting := true; waiting && !s.hasEnded.Load(); {
 			var woke bool
 			s.self.replies.sleep(func() bool {
-				woke, waiting = c.review()
+				woke, waiting = c.wakeFinished()
 				return woke || !waiting || s.hasEnded.Load()
 			})
 			if !woke && waiting {
-				woke, waiting = c.review()
+				woke, waiting = c.wakeFinished()
 			}
 			if woke && waiting {
 				runtime.Gosched() // sooner than another thread could wake up to run them

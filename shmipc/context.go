@@ -57,7 +57,7 @@ func (c *callContext) made() *cancelable {
 			made.Context, made.cancel = context.WithCancel(c.server.segment.ended)
 		}
 		c.real.Store(&made)
-		c.server.rouseWatchdog()
+		c.server.wakeWatchdog()
 	})
 	return c.real.Load()
 }

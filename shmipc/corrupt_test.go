@@ -9,6 +9,8 @@ import (
 	"os"
 	"testing"
 	"time"
+
+	"github.com/goverbs/goverbs/internal/testkit/check"
 )
 
 func TestTruncationIsAnErrorNotAFault(t *testing.T) {
@@ -22,15 +24,15 @@ func TestTruncationIsAnErrorNotAFault(t *testing.T) {
 		client, server := pair(t, small)
 		other := mustOpen(t, client.cfg)
 		mustEcho(t, client, 1)
-		must(t, os.Truncate(pathOf(client.cfg), int64(keep(client))))
-		wantError(t, receive(t, callAsync(t.Context(), client, 1, 5000)), ErrCorrupt)
-		wantError(t, other.CallBatch(t.Context(), []Call{{ID: 1, Input: make([]byte, 5000)}}), ErrCorrupt)
-		wantError(t, client.Err(), ErrCorrupt)
+		check.OK(t, os.Truncate(pathOf(client.cfg), int64(keep(client))))
+		check.Is(t, receive(t, callAsync(t.Context(), client, 1, 5000)), ErrCorrupt)
+		check.Is(t, other.CallBatch(t.Context(), []Call{{ID: 1, Input: make([]byte, 5000)}}), ErrCorrupt)
+		check.Is(t, client.Err(), ErrCorrupt)
 		_, err := Inspect(client.cfg.Dir, testName)
-		wantError(t, err, ErrCorrupt)
+		check.Is(t, err, ErrCorrupt)
 		if keep(client) == 0 {
 			receive(t, server.Done())
-			wantError(t, server.Register(2, echo), ErrCorrupt)
+			check.Is(t, server.Register(2, echo), ErrCorrupt)
 		}
 	}
 }
@@ -38,15 +40,15 @@ func TestTruncationIsAnErrorNotAFault(t *testing.T) {
 func TestOverwrittenSuperblockEndsTheSegment(t *testing.T) {
 	client, server := pair(t, small)
 	stuck := newBlocker(t)
-	must(t, server.Register(2, stuck.handle))
+	check.OK(t, server.Register(2, stuck.handle))
 	result := callAsync(t.Context(), client, 2, 0)
 	receive(t, stuck.entered)
 	client.mem[20] ^= 1
-	wantError(t, receive(t, result), ErrCorrupt)
+	check.Is(t, receive(t, result), ErrCorrupt)
 	receive(t, server.Done())
 	stuck.release()
-	must(t, errors.Join(client.Close(), server.Close()))
-	must(t, mustOpen(t, client.cfg).Register(2, echo))
+	check.OK(t, errors.Join(client.Close(), server.Close()))
+	check.OK(t, mustOpen(t, client.cfg).Register(2, echo))
 }
 
 func TestFalseSizesAreRefused(t *testing.T) {
@@ -60,8 +62,8 @@ func TestFalseSizesAreRefused(t *testing.T) {
 		n.request = r
 		n.state.Store(uint64(newNodeState(client.id, server.id, phaseRequested) | flagAsleep))
 		client.list(server.id, 0)
-		server.self.requests.ring()
-		eventually(t, "the server answers", func() bool { return n.load().phase() == phaseDone })
+		server.self.requests.notify()
+		check.Eventually(t, "the server answers", func() bool { return n.load().phase() == phaseDone })
 		if n.reply.outcome != outcomeBadRequest {
 			t.Errorf("%+v was answered with %+v", r, n.reply)
 		}
@@ -70,7 +72,7 @@ func TestFalseSizesAreRefused(t *testing.T) {
 		f := flight{server: server.id, node: &client.nodes[0], output: make([]byte, 8)}
 		f.node.reply = r
 		_, err := client.collect(&f, nil, make([]byte, 8), nil)
-		wantError(t, err, ErrCorrupt)
+		check.Is(t, err, ErrCorrupt)
 	}
 }
 
@@ -81,11 +83,11 @@ func scribbled(t *testing.T, offset uint32, patch []byte) {
 	cfg.Timeout = 5 * time.Millisecond
 	open := func() *Segment {
 		s, err := Open(context.WithoutCancel(t.Context()), testName, Config{Dir: cfg.Dir, Geometry: cfg.Geometry})
-		must(t, err)
+		check.OK(t, err)
 		return s
 	}
 	client, server := open(), open()
-	must(t, server.Register(1, echo))
+	check.OK(t, server.Register(1, echo))
 	mustEcho(t, client, 1)
 	control := client.mem[headerSize : client.at.Nodes+4*nodeSize]
 	scribble := func([]byte) { copy(control[int(offset)%len(control):], patch) }
@@ -106,7 +108,7 @@ func scribbled(t *testing.T, offset uint32, patch []byte) {
 		}
 		ended <- errors.Join(client.Close(), server.Close())
 	}()
-	must(t, receive(t, ended))
+	check.OK(t, receive(t, ended))
 }
 
 func TestScribblesCauseNoFaultOrHang(t *testing.T) {

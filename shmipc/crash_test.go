@@ -18,6 +18,8 @@ import (
 	"syscall"
 	"testing"
 	"time"
+
+	"github.com/goverbs/goverbs/internal/testkit/check"
 )
 
 // A server of the load has these ids above its base.
@@ -189,14 +191,14 @@ func (c *child) stopped() bool {
 }
 
 func (c *child) stop() {
-	must(c.tb, c.cmd.Process.Signal(syscall.SIGSTOP))
-	eventually(c.tb, "the child stops", c.stopped)
+	check.OK(c.tb, c.cmd.Process.Signal(syscall.SIGSTOP))
+	check.Eventually(c.tb, "the child stops", c.stopped)
 }
 
 func (t *tally) wantProgress(tb testing.TB) {
 	tb.Helper()
 	start := t.answered.Load()
-	eventually(tb, "calls are answered", func() bool { return t.answered.Load() > start+20 })
+	check.Eventually(tb, "calls are answered", func() bool { return t.answered.Load() > start+20 })
 }
 
 // atEachStep has a process send itself a signal at each step of the protocol,
@@ -207,14 +209,14 @@ func atEachStep(t *testing.T, signal syscall.Signal, then func(*testing.T, *chil
 			t.Parallel()
 			cfg := testConfig(t, small)
 			s := mustOpen(t, cfg)
-			must(t, serveLoad(s, 100))
+			check.OK(t, serveLoad(s, 100))
 			stop := sync.OnceFunc(new(tally).startLoad(s, []uint32{200}, uint64(at), func(err error) { t.Error(err) }))
 			defer stop()
 			victim := spawn(t, role{Name: "every-step", Config: cfg, Base: 200, Bases: []uint32{100}, Signal: signal, Step: at})
 			then(t, victim, s)
 			stop()
 			wantAllFree(t, s, 1)
-			must(t, s.Register(200, echo))
+			check.OK(t, s.Register(200, echo))
 			mustEcho(t, s, 200)
 		})
 	}
@@ -222,7 +224,8 @@ func atEachStep(t *testing.T, signal syscall.Signal, then func(*testing.T, *chil
 
 func TestKillAtEachStep(t *testing.T) {
 	atEachStep(t, syscall.SIGKILL, func(t *testing.T, victim *child, _ *Segment) {
-		if receive(t, victim.ended); !victim.killed() {
+		receive(t, victim.ended)
+		if !victim.killed() {
 			t.Fatalf("the step was never reached: %v", victim.cmd.ProcessState)
 		}
 	})
@@ -230,17 +233,17 @@ func TestKillAtEachStep(t *testing.T) {
 
 func TestStopAtEachStep(t *testing.T) {
 	atEachStep(t, syscall.SIGSTOP, func(t *testing.T, victim *child, s *Segment) {
-		eventually(t, "the child stops", victim.stopped)
+		check.Eventually(t, "the child stops", victim.stopped)
 		// Others join, register, call and leave, and none takes it for dead.
 		other := mustOpen(t, s.cfg)
-		must(t, serveLoad(other, 300))
+		check.OK(t, serveLoad(other, 300))
 		var bystanders tally
 		stop := bystanders.startLoad(other, []uint32{100, 300}, 1, func(err error) { t.Error(err) })
 		defer other.Close()
 		defer stop()
 		bystanders.wantProgress(t)
 		s.reap()
-		must(t, victim.cmd.Process.Signal(syscall.SIGCONT))
+		check.OK(t, victim.cmd.Process.Signal(syscall.SIGCONT))
 		victim.finish()
 	})
 }
@@ -249,11 +252,12 @@ func TestKillWhileCreating(t *testing.T) {
 	for _, at := range []protocolStep{stepSized, stepFormatted, stepLocked, stepJoined, stepRegistered} {
 		cfg := testConfig(t, small)
 		victim := spawn(t, role{Name: "server", Config: cfg, Signal: syscall.SIGKILL, Step: at})
-		if receive(t, victim.ended); !victim.killed() {
+		receive(t, victim.ended)
+		if !victim.killed() {
 			t.Fatalf("step %d was never reached", at)
 		}
 		s := mustOpen(t, cfg)
-		must(t, s.Register(0, echo))
+		check.OK(t, s.Register(0, echo))
 		mustEcho(t, s, 0)
 		wantAllFree(t, s, 1)
 	}
@@ -277,7 +281,7 @@ func TestSoakRandomKills(t *testing.T) {
 func randomKills(t *testing.T, kills int) {
 	cfg := testConfig(t, Geometry{Members: 64, Slots: 32, Nodes: 256, Blocks: 1024, BlockSize: 1024})
 	s := mustOpen(t, cfg)
-	must(t, serveLoad(s, 100))
+	check.OK(t, serveLoad(s, 100))
 	bases := []uint32{100, 200, 300}
 	random := rand.New(rand.NewPCG(1, 2))
 	start := func(i int) *child {
@@ -293,7 +297,8 @@ func randomKills(t *testing.T, kills int) {
 	for range kills {
 		time.Sleep(time.Duration(random.IntN(8000)) * time.Microsecond)
 		i := random.IntN(len(children))
-		if children[i].kill(); !children[i].killed() {
+		children[i].kill()
+		if !children[i].killed() {
 			t.Fatalf("a child ended by itself: %v", children[i].cmd.ProcessState)
 		}
 		children[i] = start(i)
@@ -301,7 +306,8 @@ func randomKills(t *testing.T, kills int) {
 	}
 	stop()
 	for _, c := range children {
-		if c.kill(); !c.killed() {
+		c.kill()
+		if !c.killed() {
 			t.Errorf("a child ended by itself: %v", c.cmd.ProcessState)
 		}
 	}
@@ -327,16 +333,16 @@ func TestServerDeathIsSeenWhateverThePids(t *testing.T) {
 	victim := spawn(t, role{Name: "server", Config: cfg, Base: 100}, inNewPIDNamespace).ready()
 	spawn(t, role{Name: "server", Config: cfg, Base: 200}, inNewPIDNamespace).ready()
 	doomed, spared := callAsync(t.Context(), s, 100+idStuck, 5000), callAsync(t.Context(), s, 200+idStuck, 0)
-	eventually(t, "both servers, each pid 1, are in a call", func() bool {
+	check.Eventually(t, "both servers, each pid 1, are in a call", func() bool {
 		o := statusOf(t, s).Owners
 		return o[1].PID == 1 && o[2].PID == 1 && o[1].InService == 1 && o[2].InService == 1
 	})
 	victim.kill()
 	killed := time.Now()
-	wantError(t, receive(t, doomed), ErrPeerDied)
+	check.Is(t, receive(t, doomed), ErrPeerDied)
 	t.Logf("the death was seen after %v", time.Since(killed))
 	spawn(t, role{Name: "server", Config: cfg, Base: 100}, inNewPIDNamespace).ready()
-	wantError(t, s.Register(100, echo), ErrRegistered)
+	check.Is(t, s.Register(100, echo), ErrRegistered)
 	select {
 	case err := <-spared:
 		t.Errorf("the call to the live server ended: %v", err)
@@ -348,7 +354,7 @@ func TestDeadClientsBlocksStayUntilItsHandlerReturns(t *testing.T) {
 	cfg := testConfig(t, small)
 	s := mustOpen(t, cfg)
 	stuck, canceled := newBlocker(t), make(chan struct{})
-	must(t, s.Register(1, func(ctx context.Context, in, out []byte) (int, error) {
+	check.OK(t, s.Register(1, func(ctx context.Context, in, out []byte) (int, error) {
 		context.AfterFunc(ctx, func() { close(canceled) })
 		return stuck.handle(ctx, in, out)
 	}))
@@ -370,7 +376,7 @@ func TestStoppedServerStallsOnlyItsOwnCalls(t *testing.T) {
 		spinning := cfg
 		spinning.Spin = 100 * time.Millisecond // so that all callers have come before any sleeps
 		s := mustOpen(t, spinning)
-		must(t, s.Register(1, echo))
+		check.OK(t, s.Register(1, echo))
 		server := spawn(t, role{Name: "server", Config: cfg, Base: 100}).ready()
 		server.stop()
 
@@ -384,17 +390,17 @@ func TestStoppedServerStallsOnlyItsOwnCalls(t *testing.T) {
 				results <- err
 			}()
 		}
-		eventually(t, "callers are held back", s.client.backlogs[1].waiting.Load)
+		check.Eventually(t, "callers are held back", s.client.backlogs[1].waiting.Load)
 		time.Sleep(livenessPeriod * 3 / 2)
 		_, err := s.Call(t.Context(), 1, in, make([]byte, size))
-		must(t, err)
-		wantError(t, s.Register(100, echo), ErrRegistered)
+		check.OK(t, err)
+		check.Is(t, s.Register(100, echo), ErrRegistered)
 		if len(results) != 0 {
 			t.Fatalf("a call to the stopped server ended: %v", <-results)
 		}
-		must(t, server.cmd.Process.Signal(syscall.SIGCONT))
+		check.OK(t, server.cmd.Process.Signal(syscall.SIGCONT))
 		for range cap(results) {
-			must(t, receive(t, results))
+			check.OK(t, receive(t, results))
 		}
 	}
 }

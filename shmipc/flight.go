@@ -31,16 +31,20 @@ func (b *batch) plan(f *flight, id uint32, in, out []byte, p *InPlace) error {
 	if uint(input) > MaxPayload || uint(room) > MaxPayload {
 		return sizeError(input, room)
 	}
-	if f.server = s.lookup(id); f.server == 0 {
+	f.server = s.lookup(id)
+	if f.server == 0 {
 		return ErrUnknownID
 	}
 	blocks := s.blocksFor(input, room)
-	if b.blocks += blocks; b.blocks > s.size.Blocks {
+	b.blocks += blocks
+	if b.blocks > s.size.Blocks {
 		return fmt.Errorf("input and output that need %d blocks of %d bytes are %w, whose Geometry.Blocks is %d",
 			b.blocks, s.size.BlockSize, ErrTooLarge, s.size.Blocks)
 	}
 	r := &f.request
-	r.id, r.inputSize, r.outputRoom, r.blocks = id, uint32(input), uint32(room), uint32(blocks)
+	r.id = id
+	r.inputSize, r.outputRoom = uint32(input), uint32(room)
+	r.blocks = uint32(blocks)
 	return nil
 }
 
@@ -74,7 +78,7 @@ func (s *Segment) send(f *flight, deadline int64, in []byte, p *InPlace) {
 		s.list(f.server, f.index)
 	}
 	step(stepListed)
-	server.requests.ring()
+	server.requests.notify()
 }
 
 func (v *view) list(server memberID, node int) {

@@ -4,7 +4,6 @@ package shmipc
 
 import (
 	"context"
-	"errors"
 	"os"
 	"runtime"
 	"sync"
@@ -14,6 +13,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/goverbs/goverbs/internal/testkit/check"
 )
 
 const testName = "test"
@@ -22,8 +23,8 @@ const testName = "test"
 func testConfig(tb testing.TB, g Geometry) Config {
 	tb.Helper()
 	dir, err := os.MkdirTemp(defaultDir, "shmipc-test-")
-	must(tb, err)
-	tb.Cleanup(func() { must(tb, os.RemoveAll(dir)) })
+	check.OK(tb, err)
+	tb.Cleanup(func() { check.OK(tb, os.RemoveAll(dir)) })
 	return Config{Dir: dir, Geometry: g}
 }
 
@@ -32,8 +33,8 @@ var small = Geometry{Members: 16, Services: 64, Slots: 64, Nodes: 256, Blocks: 5
 func mustOpen(tb testing.TB, cfg Config) *Segment {
 	tb.Helper()
 	s, err := Open(tb.Context(), testName, cfg)
-	must(tb, err)
-	tb.Cleanup(func() { must(tb, s.Close()) })
+	check.OK(tb, err)
+	tb.Cleanup(func() { check.OK(tb, s.Close()) })
 	return s
 }
 
@@ -42,7 +43,7 @@ func pair(tb testing.TB, g Geometry) (client, server *Segment) {
 	tb.Helper()
 	cfg := testConfig(tb, g)
 	server = mustOpen(tb, cfg)
-	must(tb, server.Register(1, echo))
+	check.OK(tb, server.Register(1, echo))
 	return mustOpen(tb, cfg), server
 }
 
@@ -59,26 +60,10 @@ func mustEcho(tb testing.TB, s *Segment, id uint32) {
 	}
 }
 
-func wantError(tb testing.TB, got, want error) {
-	tb.Helper()
-	if !errors.Is(got, want) {
-		tb.Fatalf("got error %v, want %v", got, want)
-	}
-}
-
-func eventually(tb testing.TB, what string, holds func() bool) {
-	tb.Helper()
-	for start := time.Now(); !holds(); time.Sleep(time.Millisecond) {
-		if time.Since(start) > patience {
-			tb.Fatalf("gave up waiting until %s", what)
-		}
-	}
-}
-
 func statusOf(tb testing.TB, s *Segment) Status {
 	tb.Helper()
 	st, err := Inspect(s.cfg.Dir, testName)
-	must(tb, err)
+	check.OK(tb, err)
 	return st
 }
 
@@ -88,7 +73,7 @@ func allFree(st Status) bool {
 
 func wantAllFree(tb testing.TB, s *Segment, members int) {
 	tb.Helper()
-	eventually(tb, "all is reclaimed", func() bool {
+	check.Eventually(tb, "all is reclaimed", func() bool {
 		st := statusOf(tb, s)
 		return allFree(st) && len(st.Owners) == members
 	})
@@ -109,7 +94,7 @@ func receive[T any](tb testing.TB, c <-chan T) T {
 	select {
 	case v := <-c:
 		return v
-	case <-time.After(patience):
+	case <-time.After(check.Patience):
 		tb.Fatal("nothing arrived")
 		panic("unreachable")
 	}

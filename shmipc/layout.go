@@ -129,11 +129,11 @@ type member struct {
 	pid   atomic.Uint32 // for people only; it may be of another namespace
 	_     [line - 12]byte
 
-	requests bell          // the member's server sleeps here
+	requests futex         // the member's server sleeps here
 	watched  atomic.Uint32 // 1 + the node that the server polls directly, or 0
 	_        [line - 8]byte
 
-	replies bell // the member's callers sleep here
+	replies futex // the member's callers sleep here
 	_       [line - 4]byte
 }
 

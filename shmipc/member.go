@@ -33,8 +33,8 @@ func (s *Segment) join() error {
 			step(stepJoined)
 			m.pid.Store(uint32(os.Getpid()))
 			m.watched.Store(0)
-			m.requests.armed.Store(0)
-			m.replies.armed.Store(0)
+			m.requests.asleep.Store(0)
+			m.replies.asleep.Store(0)
 			for w := range s.pending(i) {
 				s.pending(i)[w].Store(0)
 			}
@@ -63,7 +63,7 @@ func (s *Segment) monitor() {
 			return
 		}
 		s.reap()
-		s.client.review()
+		s.client.wakeFinished()
 	}
 }
 
@@ -96,7 +96,7 @@ func (v *view) retire(id memberID) {
 	for i := range v.nodes {
 		n := &v.nodes[i]
 		if state := n.load(); state.server() == id && state.open(state.client()) && v.alive(state.client()) {
-			v.members[state.client().index()].replies.ring()
+			v.members[state.client().index()].replies.notify()
 		}
 		if v.abandon(i, id) {
 			keptNodes = append(keptNodes, run{i, 1})

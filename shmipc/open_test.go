@@ -18,21 +18,16 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 	"golang.org/x/sys/unix"
+
+	"github.com/goverbs/goverbs/internal/testkit/check"
 )
 
 func pathOf(cfg Config) string { return filepath.Join(cfg.Dir, filePrefix+testName) }
 
-func wantMessage(tb testing.TB, err error, part string) {
-	tb.Helper()
-	if err == nil || !strings.Contains(err.Error(), part) {
-		tb.Fatalf("got error %v, want one that says %q", err, part)
-	}
-}
-
 func openError(tb testing.TB, cfg Config) error {
 	s, err := Open(tb.Context(), testName, cfg)
 	if err == nil {
-		must(tb, s.Close())
+		check.OK(tb, s.Close())
 	}
 	return err
 }
@@ -41,9 +36,9 @@ func TestNamesStayInTheDirectory(t *testing.T) {
 	cfg := testConfig(t, small)
 	for _, name := range []string{"", ".", "..", "../x", "a/b", "/x", "a\x00b", "a\n", "-x", "é", strings.Repeat("a", 201)} {
 		_, err := Open(t.Context(), name, cfg)
-		wantError(t, err, fs.ErrInvalid)
+		check.Is(t, err, fs.ErrInvalid)
 		_, err = Inspect(cfg.Dir, name)
-		wantError(t, err, fs.ErrInvalid)
+		check.Is(t, err, fs.ErrInvalid)
 	}
 }
 
@@ -55,8 +50,8 @@ func TestOnlyAPlainFileIsUsed(t *testing.T) {
 	} {
 		cfg := testConfig(t, small)
 		target := filepath.Join(cfg.Dir, "precious")
-		must(t, os.WriteFile(target, []byte("keep"), 0o600))
-		must(t, plant(target, pathOf(cfg)))
+		check.OK(t, os.WriteFile(target, []byte("keep"), 0o600))
+		check.OK(t, plant(target, pathOf(cfg)))
 		if _, err := Inspect(cfg.Dir, testName); err == nil || openError(t, cfg) == nil {
 			t.Errorf("a %s was accepted", name)
 		}
@@ -77,14 +72,14 @@ func TestBadConfigNamesTheField(t *testing.T) {
 		"MaxHandlers": {MaxHandlers: -1},
 	} {
 		cfg.Dir = t.TempDir()
-		wantMessage(t, openError(t, cfg), "."+field+" is")
+		check.Says(t, openError(t, cfg), "."+field+" is")
 	}
 }
 
 func TestMode(t *testing.T) {
 	for asked, want := range map[fs.FileMode]fs.FileMode{0: 0o600, 0o666: 0o666} {
 		cfg := testConfig(t, small)
-		must(t, os.WriteFile(pathOf(cfg), nil, 0o640))
+		check.OK(t, os.WriteFile(pathOf(cfg), nil, 0o640))
 		cfg.Mode = asked
 		mustOpen(t, cfg)
 		if info, err := os.Stat(pathOf(cfg)); err != nil || info.Mode() != want {
@@ -97,7 +92,7 @@ func TestConcurrentOpenersShareOneSegment(t *testing.T) {
 	cfg := testConfig(t, small)
 	for round := range 30 {
 		if round%2 == 1 {
-			must(t, os.WriteFile(pathOf(cfg), []byte("left behind"), 0o600))
+			check.OK(t, os.WriteFile(pathOf(cfg), []byte("left behind"), 0o600))
 		}
 		segments := make([]*Segment, 6)
 		var wg sync.WaitGroup
@@ -113,10 +108,11 @@ func TestConcurrentOpenersShareOneSegment(t *testing.T) {
 				}
 			})
 		}
-		if wg.Wait(); t.Failed() {
+		wg.Wait()
+		if t.Failed() {
 			return
 		}
-		must(t, segments[0].Register(1, echo))
+		check.OK(t, segments[0].Register(1, echo))
 		for _, s := range segments {
 			mustEcho(t, s, 1)
 		}
@@ -129,7 +125,7 @@ func TestConcurrentOpenersShareOneSegment(t *testing.T) {
 		}
 		wg.Wait()
 		_, err := os.Stat(pathOf(cfg))
-		wantError(t, err, fs.ErrNotExist)
+		check.Is(t, err, fs.ErrNotExist)
 	}
 }
 
@@ -148,33 +144,33 @@ func TestStaleSegmentIsMadeAnew(t *testing.T) {
 func TestMustExist(t *testing.T) {
 	cfg := testConfig(t, small)
 	joining := Config{Dir: cfg.Dir, MustExist: true}
-	wantError(t, openError(t, joining), fs.ErrNotExist)
+	check.Is(t, openError(t, joining), fs.ErrNotExist)
 	server := spawn(t, role{Name: "server", Config: cfg}).ready()
-	must(t, openError(t, joining))
+	check.OK(t, openError(t, joining))
 	server.kill()
-	wantError(t, openError(t, joining), fs.ErrNotExist)
+	check.Is(t, openError(t, joining), fs.ErrNotExist)
 }
 
 func TestLiveSegmentIsNeverReplaced(t *testing.T) {
 	cfg := testConfig(t, Geometry{Members: 2, Blocks: 8})
 	spawn(t, role{Name: "server", Config: cfg}).ready().stop()
 	before, err := os.Stat(pathOf(cfg))
-	must(t, err)
+	check.OK(t, err)
 
-	wantMessage(t, openError(t, Config{Dir: cfg.Dir, Geometry: Geometry{Blocks: 9}}), "Geometry.Blocks 8")
+	check.Says(t, openError(t, Config{Dir: cfg.Dir, Geometry: Geometry{Blocks: 9}}), "Geometry.Blocks 8")
 	s := mustOpen(t, Config{Dir: cfg.Dir})
-	wantMessage(t, openError(t, cfg), "Geometry.Members")
-	must(t, s.Close())
+	check.Says(t, openError(t, cfg), "Geometry.Members")
+	check.OK(t, s.Close())
 
 	f, err := os.OpenFile(pathOf(cfg), os.O_RDWR, 0)
-	must(t, err)
-	defer func() { must(t, f.Close()) }()
+	check.OK(t, err)
+	defer func() { check.OK(t, f.Close()) }()
 	_, err = f.WriteAt(binary.LittleEndian.AppendUint32(nil, layoutVersion+1), 8)
-	must(t, err)
-	wantError(t, openError(t, cfg), errors.ErrUnsupported)
+	check.OK(t, err)
+	check.Is(t, openError(t, cfg), errors.ErrUnsupported)
 	_, err = f.WriteAt([]byte("junk"), 0)
-	must(t, err)
-	wantError(t, openError(t, cfg), ErrCorrupt)
+	check.OK(t, err)
+	check.Is(t, openError(t, cfg), ErrCorrupt)
 
 	if after, err := os.Stat(pathOf(cfg)); err != nil || !os.SameFile(before, after) || after.Size() != before.Size() {
 		t.Errorf("the live file was replaced: %v", err)
@@ -208,26 +204,26 @@ func TestSmallDirectoryIsAnErrorThatGivesTheSize(t *testing.T) {
 func TestCloseLeavesNothing(t *testing.T) {
 	client, server := pair(t, small)
 	mustEcho(t, client, 1)
-	must(t, errors.Join(client.Close(), server.Close()))
+	check.OK(t, errors.Join(client.Close(), server.Close()))
 	dir := client.cfg.Dir
 	if maps, err := os.ReadFile("/proc/self/maps"); err != nil || bytes.Contains(maps, []byte(dir)) {
 		t.Errorf("a mapping is left (%v)", err)
 	}
 	fds, err := filepath.Glob("/proc/self/fd/*")
-	must(t, err)
+	check.OK(t, err)
 	for _, fd := range fds {
 		if target, _ := os.Readlink(fd); strings.HasPrefix(target, dir) {
 			t.Errorf("%s is still open", target)
 		}
 	}
 	_, err = Inspect(dir, testName)
-	wantError(t, err, fs.ErrNotExist)
+	check.Is(t, err, fs.ErrNotExist)
 }
 
 func TestInspect(t *testing.T) {
 	client, server := pair(t, small)
 	stuck := newBlocker(t)
-	must(t, server.Register(7, stuck.handle))
+	check.OK(t, server.Register(7, stuck.handle))
 	callAsync(t.Context(), client, 7, 3*small.BlockSize)
 	receive(t, stuck.entered)
 	pid := os.Getpid()

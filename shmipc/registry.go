@@ -120,7 +120,8 @@ func (v *view) lookup(id uint32) memberID {
 		if e := serviceEntry(v.services[i].Load()); e.id() == id && v.alive(e.owner()) {
 			return e.owner()
 		}
-		if i++; i == len(v.services) {
+		i++
+		if i == len(v.services) {
 			i = 0
 		}
 	}

@@ -112,7 +112,9 @@ func (b *batch) tryReserve() bool {
 		if !ok {
 			break
 		}
-		f.index, f.node, f.request.slot, f.open = index, &s.nodes[index], slot, false
+		f.index, f.node = index, &s.nodes[index]
+		f.request.slot = slot
+		f.open = false
 	}
 	if taken == len(b.flights) && (b.blocks == 0 || b.takeBlocks()) {
 		b.reserved = true
@@ -168,16 +170,18 @@ func (b *batch) finish() {
 			f := &b.flights[i]
 			if f.open && s.abandon(f.index, s.id) {
 				step(stepAbandoned)
-				s.client.adopt(*f)
+				s.client.keepAbandoned(*f)
 			} else {
 				s.acknowledge(f)
 			}
 		}
 		b.releaseSlot()
-		s.client.room.poke()
+		s.client.room.notify()
 	}
 	if b.timing {
 		b.timeout.Stop()
 	}
-	b.flights, b.blocks, b.reserved, b.timing = b.flights[:0], 0, false, false
+	b.flights = b.flights[:0]
+	b.blocks = 0
+	b.reserved, b.timing = false, false
 }

@@ -6,15 +6,15 @@ import (
 	"math/bits"
 	"sync"
 	"sync/atomic"
-	"time"
 
+	"github.com/goverbs/goverbs/internal/wait/inline"
 	"github.com/goverbs/goverbs/internal/wait/spin"
 )
 
-// server runs a member's handlers. One worker at a time holds the baton and
-// polls. It runs a quick handler itself and keeps the baton, since a hop to
-// another goroutine costs more than the call; before any other it passes the
-// baton on. Should a quick handler block after all, the watchdog takes it away.
+// server runs a member's handlers. One worker at a time is the poller. It runs
+// a quick handler inline, since a switch to another goroutine costs more than
+// the call. Before any other handler, it hands polling to another worker. If a
+// quick handler blocks after all, the watchdog makes that hand-off.
 type server struct {
 	segment *Segment
 
@@ -22,21 +22,21 @@ type server struct {
 	services   atomic.Pointer[services]
 	startOnce  sync.Once
 
-	baton chan struct{}
+	pollerWanted chan struct{} // the worker that receives from it becomes the poller
 	poller
-	// turn is odd while the baton's holder is in a handler. Whoever makes it
-	// even again has the baton.
-	turn atomic.Uint64
+	// inlineSeq is odd while the poller is in a handler. Whoever makes it even
+	// again, that worker or the watchdog, decides who polls next.
+	inlineSeq atomic.Uint64
 
 	workersMu sync.Mutex
 	workers   []*worker
 	idle      int
 
-	watchdogResting atomic.Bool
-	watchdogNeeded  chan struct{}
+	watchdogIdle   atomic.Bool
+	watchdogNeeded chan struct{}
 }
 
-// poller is the state that goes with the baton.
+// poller is the state that only the polling worker touches.
 type poller struct {
 	spinner      spin.Waiter
 	pending      []atomic.Uint64
@@ -47,48 +47,41 @@ type poller struct {
 	last         *node
 }
 
-const (
-	// A handler is quick once it has returned within quickTime quickRuns times
-	// in a row. From then on one run in sampleEvery is timed. One that keeps
-	// blocking with the baton in hand needs blockedRuns more.
-	quickTime   = 20 * time.Microsecond
-	quickRuns   = 8
-	sampleEvery = 64
-	blockedRuns = 1024
-)
+// sampleEvery is how seldom an inline run is timed. Other runs always are.
+const sampleEvery = 64
 
 type service struct {
-	handler   Handler
-	streak    atomic.Int32  // of quick runs
-	blockedIn atomic.Uint64 // the turn in which it last lost the baton
+	handler Handler
+	history inline.Record
 }
 
 func (v *server) init(s *Segment) {
 	v.segment = s
 	v.services.Store(&services{})
-	v.baton = make(chan struct{}, 1)
+	v.pollerWanted = make(chan struct{}, 1)
 	v.watchdogNeeded = make(chan struct{}, 1)
 	v.spinner.Budget = s.cfg.Spin
 	v.pending = s.pending(s.id.index())
 }
 
 func (v *server) start() {
-	v.passBaton()
+	v.handOffPolling()
 	v.segment.start(v.watchdog)
 }
 
-// passBaton hands polling to an idle worker or a new one, or failing that to
+// handOffPolling gives polling to an idle worker or a new one, or failing that to
 // the first whose handler returns.
-func (v *server) passBaton() {
+func (v *server) handOffPolling() {
 	v.workersMu.Lock()
 	defer v.workersMu.Unlock()
-	if v.idle--; v.idle < 0 && len(v.workers) < v.segment.cfg.MaxHandlers {
+	v.idle--
+	if v.idle < 0 && len(v.workers) < v.segment.cfg.MaxHandlers {
 		v.idle++
 		w := newWorker(v)
 		v.workers = append(v.workers, w)
 		v.segment.start(w.work)
 	}
-	v.baton <- struct{}{}
+	v.pollerWanted <- struct{}{}
 }
 
 func (v *server) workerIdle() {
@@ -141,7 +134,8 @@ func (v *server) take() *node {
 				return &s.nodes[i]
 			}
 		}
-		if v.word++; v.word >= len(v.pending) {
+		v.word++
+		if v.word >= len(v.pending) {
 			v.word = -1
 			if v.claimWatched() {
 				return v.watched
@@ -167,7 +161,7 @@ func (v *server) claim(n *node) bool {
 		state := n.load()
 		if !state.requestedOf(v.segment.id) {
 			if state&flagAbandoned != 0 && state.phase() == phaseInService {
-				v.rouseWatchdog()
+				v.wakeWatchdog()
 			}
 			return false
 		}

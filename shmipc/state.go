@@ -59,7 +59,7 @@ const (
 	phaseDone
 	phaseMask nodeState = 3
 
-	flagAsleep    nodeState = 1 << 2 // the client wants its bell rung
+	flagAsleep    nodeState = 1 << 2 // the client must be woken
 	flagAbandoned nodeState = 1 << 3 // nobody will read the reply
 	flagMask                = flagAsleep | flagAbandoned
 
@@ -116,7 +116,7 @@ func (v *view) abandon(node int, client memberID) (inUse bool) {
 		case n.move(s, s|flagAbandoned):
 			// Listing the node again has its server cancel the handler's context.
 			v.list(s.server(), node)
-			v.members[s.server().index()].requests.ring()
+			v.members[s.server().index()].requests.notify()
 			return true
 		}
 	}

@@ -99,7 +99,8 @@ func inspect(dir, name string) (Status, error) {
 	}
 	v := newView(l, snapshot)
 	status := v.status(func(id memberID) bool { return f.held(int64(id), 1) })
-	status.Name, status.Path, status.Stale = name, path, !f.held(useLock, toEnd)
+	status.Name, status.Path = name, path
+	status.Stale = !f.held(useLock, toEnd)
 	return status, nil
 }
 

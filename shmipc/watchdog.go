@@ -8,7 +8,7 @@ import "time"
 // calls: at most two periods.
 const watchdogPeriod = time.Millisecond
 
-// watchdog takes the baton from a blocked handler, and cancels the contexts of
+// watchdog replaces a poller that is blocked in a handler, and cancels the contexts of
 // abandoned calls. It costs nothing while the server is idle.
 func (v *server) watchdog() {
 	timer := time.NewTimer(watchdogPeriod)
@@ -22,16 +22,16 @@ func (v *server) watchdog() {
 		case <-timer.C:
 			due = true
 		}
-		if due && seen%2 == 1 && v.turn.CompareAndSwap(seen, seen+1) {
-			v.passBaton()
+		if due && seen%2 == 1 && v.inlineSeq.CompareAndSwap(seen, seen+1) {
+			v.handOffPolling()
 		}
-		// As with a bell, say so before looking: a worker acts, and then looks here.
-		v.watchdogResting.Store(true)
+		// Set the flag before looking for work. A worker makes work and then reads the flag.
+		v.watchdogIdle.Store(true)
 		watched := v.cancelAbandoned()
-		switch turn := v.turn.Load(); {
-		case turn != seen || turn%2 == 1:
-			seen = turn
-			v.watchdogResting.Store(false)
+		switch seq := v.inlineSeq.Load(); {
+		case seq != seen || seq%2 == 1:
+			seen = seq
+			v.watchdogIdle.Store(false)
 			timer.Reset(watchdogPeriod)
 		case watched:
 			timer.Reset(livenessPeriod) // for when every worker is busy, and none polls
@@ -39,8 +39,8 @@ func (v *server) watchdog() {
 	}
 }
 
-func (v *server) rouseWatchdog() {
-	if v.watchdogResting.Load() && v.watchdogResting.Swap(false) {
+func (v *server) wakeWatchdog() {
+	if v.watchdogIdle.Load() && v.watchdogIdle.Swap(false) {
 		signal(v.watchdogNeeded)
 	}
 }

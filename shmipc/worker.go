@@ -10,15 +10,15 @@ import (
 	"time"
 )
 
-// A worker is a goroutine that polls when it has the baton, and runs handlers.
+// A worker is a goroutine that runs handlers, and takes turns at polling.
 type worker struct {
 	server *server
 	ctx    atomic.Pointer[callContext]
 
 	// The call in hand.
-	node    *node
-	request request
-	turn    uint64 // the server's, if the worker kept the baton; otherwise 0
+	node      *node
+	request   request
+	inlineSeq uint64 // the server's, if the handler runs inline; otherwise 0
 
 	// The last look-up, which is mostly the next one too.
 	table     *services
@@ -36,39 +36,40 @@ var errGoexit = errors.New("the handler ended its goroutine")
 
 func (w *worker) work() {
 	select {
-	case <-w.server.baton:
+	case <-w.server.pollerWanted:
 		w.poll()
 	case <-w.server.segment.Done():
 	}
 }
 
-// poll starts with the baton, and returns when the segment ends.
+// poll is for a worker that has become the poller. It returns when the segment ends.
 func (w *worker) poll() {
 	v := w.server
 	for {
-		if w.node = v.next(); w.node == nil {
+		w.node = v.next()
+		if w.node == nil {
 			return
 		}
 		w.serve()
-		if !w.regainBaton() {
+		if !w.resumePolling() {
 			return
 		}
 	}
 }
 
-func (w *worker) regainBaton() bool {
+func (w *worker) resumePolling() bool {
 	v := w.server
-	if w.turn != 0 {
-		if v.turn.CompareAndSwap(w.turn, w.turn+1) {
+	if w.inlineSeq != 0 {
+		if v.inlineSeq.CompareAndSwap(w.inlineSeq, w.inlineSeq+1) {
 			return true
 		}
 		if w.service != nil {
-			w.service.blocked(w.turn)
+			w.service.history.Blocked()
 		}
 	}
 	v.workerIdle()
 	select {
-	case <-v.baton:
+	case <-v.pollerWanted:
 		return true
 	case <-v.segment.Done():
 		return false
@@ -79,50 +80,29 @@ func (w *worker) serve() {
 	v := w.server
 	w.request = w.node.request
 	if table := v.services.Load(); table != w.table || w.request.id != w.serviceID {
-		w.table, w.serviceID, w.service = table, w.request.id, (*table)[w.request.id]
+		w.table, w.serviceID = table, w.request.id
+		w.service = (*table)[w.request.id]
 	}
 	in, out, sound := v.segment.payload(w.node, &w.request)
-	if w.service != nil && w.service.streak.Load() < quickRuns {
-		w.turn = 0
-		v.passBaton()
+	if w.service != nil && !w.service.history.Quick() {
+		w.inlineSeq = 0
+		v.handOffPolling()
 	} else {
-		w.turn = v.turn.Add(1)
-		v.rouseWatchdog()
+		w.inlineSeq = v.inlineSeq.Add(1)
+		v.wakeWatchdog()
 	}
 	switch {
 	case !sound:
 		w.answer(reply{outcome: outcomeBadRequest})
 	case w.service == nil:
 		w.answer(reply{outcome: outcomeUnknownID})
-	case w.turn != 0 && w.turn/2%sampleEvery != 0:
+	case w.inlineSeq != 0 && w.inlineSeq/2%sampleEvery != 0:
 		w.answer(w.handle(in, out))
 	default:
 		start := time.Now()
 		r := w.handle(in, out)
-		w.service.record(time.Since(start))
+		w.service.history.Observe(time.Since(start))
 		w.answer(r)
-	}
-}
-
-// record forgives a lone slow sample, which is more likely an interrupt.
-func (s *service) record(took time.Duration) {
-	switch streak := s.streak.Load(); {
-	case took <= quickTime:
-		s.streak.Store(min(streak+1, quickRuns+1))
-	case streak > quickRuns:
-		s.streak.Store(quickRuns)
-	case streak > 0:
-		s.streak.Store(0)
-	}
-}
-
-// blocked notes that the handler lost the baton in the given turn. Once may be
-// the kernel's doing; twice within blockedRuns calls is a habit.
-func (s *service) blocked(turn uint64) {
-	if last := s.blockedIn.Swap(turn); last != 0 && int64(turn-last) < 2*blockedRuns {
-		s.streak.Store(-blockedRuns)
-	} else {
-		s.streak.Store(0)
 	}
 }
 
@@ -142,7 +122,7 @@ func (w *worker) handle(in, out []byte) (r reply) {
 		case recovered == nil:
 			w.answer(w.failure(errGoexit))
 			s.start(func() {
-				if w.regainBaton() {
+				if w.resumePolling() {
 					w.poll()
 				}
 			})
@@ -187,7 +167,7 @@ func (w *worker) answer(r reply) {
 		step(stepDone)
 		client := state.client()
 		if state&flagMask != 0 && s.alive(client) && (state&flagAbandoned != 0 || s.batchEnded(int(w.request.slot)-1, client)) {
-			s.members[client.index()].replies.ring()
+			s.members[client.index()].replies.notify()
 		}
 		return
 	}

@@ -71,7 +71,8 @@ var (
 		cost("`shmipc`, 64 B round trip", bindTrip, "Unix socket", socketTrip, "ns", 1.0/30),
 		cost("`shmipc`, both ends on one core", nanoseconds("shmipc-one-core", "RoundTrip/shmipc"), "Unix socket", nanoseconds("shmipc-one-core", "RoundTrip/socket"), "ns", 1),
 		rate("`shmipc`, 32 goroutines", callRate("shmipc", "32Goroutines/shmipc"), "Unix socket", callRate("shmipc", "32Goroutines/socket"), "calls/s", 15),
-		cost("`shmipc` in place, 1 MiB", nanoseconds("shmipc", "InPlace/1MiB"), "64 B", nanoseconds("shmipc", "InPlace/64B"), "ns", 3),
+		cost("`shmipc` in place, 1 MiB", nanoseconds("shmipc", "InPlace/1MiB"), "64 B", nanoseconds("shmipc", "InPlace/64B"), "ns", 0),
+		cost("The same with `SkipZeroing`", nanoseconds("shmipc", "InPlace/1MiB-skip-zeroing"), "64 B", nanoseconds("shmipc", "InPlace/64B"), "ns", 3),
 		cost("`rpc` over `shm://`, 64 B", nanoseconds("shmipc", "RoundTrip/rpc"), "Unix socket", socketTrip, "ns", 0.1),
 		cost("`shmipc` server, idle", series{"shmipc-idle", "Idle", "%core"}, "", series{}, "% of a core", 1),
 	}

@@ -182,14 +182,14 @@ func rpcPeer(b *testing.B) func() func() error {
 }
 
 // inPlacePeer passes size bytes each way, and touches the first 64 of them.
-func inPlacePeer(size int) peer {
+func inPlacePeer(size int, skipZeroing bool) peer {
 	return func(b *testing.B) func() func() error {
 		s, _ := benchSegment(b)
 		return func() func() error {
 			ctx, buf := context.Background(), make([]byte, benchSize)
 			return func() error {
 				return s.CallInPlace(ctx, benchTouch, InPlace{
-					InputSize: size, OutputSize: size,
+					InputSize: size, OutputSize: size, SkipZeroing: skipZeroing,
 					Build: func(in []byte) { copy(in, buf) },
 					Read:  func(out []byte) { copy(buf, out) },
 				})
@@ -254,8 +254,9 @@ func Benchmark32Goroutines(b *testing.B) {
 }
 
 func BenchmarkInPlace(b *testing.B) {
-	b.Run("64B", roundTrips(inPlacePeer(benchSize)))
-	b.Run("1MiB", roundTrips(inPlacePeer(1<<20)))
+	b.Run("64B", roundTrips(inPlacePeer(benchSize, false)))
+	b.Run("1MiB", roundTrips(inPlacePeer(1<<20, false)))
+	b.Run("1MiB-skip-zeroing", roundTrips(inPlacePeer(1<<20, true)))
 }
 
 // BenchmarkIdle reports the share of a core that a server takes after its last call.

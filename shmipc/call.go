@@ -8,7 +8,6 @@ import (
 	"errors"
 	"fmt"
 	"runtime/debug"
-	"time"
 )
 
 // A Call is one of the calls of [Segment.CallBatch].
@@ -26,15 +25,19 @@ type Call struct {
 }
 
 // InPlace describes a call whose input is built, and whose output is read, in
-// the segment itself. Its cost doesn't depend on their size. The functions run
-// in the calling goroutine, may be nil, and must not keep their argument.
+// the segment itself. The functions run in the calling goroutine, and may be
+// nil. Like an [io.Writer], they must not keep their argument.
 type InPlace struct {
 	// InputSize is the input's exact size, and OutputSize the room for the output.
 	InputSize, OutputSize int
-	// Build fills in the input, which holds old bytes, not zeros.
+	// Build fills in the input, which starts as zeros.
 	Build func(in []byte)
 	// Read gets the output, if the call succeeds.
 	Read func(out []byte)
+	// SkipZeroing makes the cost of a call nearly independent of its size. What
+	// Build or the handler leaves unwritten may then hold bytes of this
+	// Segment's earlier calls, to any server, but never those of another client.
+	SkipZeroing bool
 }
 
 // Call sends in to the server of id, copies the answer to the start of out, and
@@ -90,7 +93,7 @@ func (s *Segment) call(ctx context.Context, id uint32, in, out []byte, p *InPlac
 		err = b.reserve(ctx)
 	}
 	if err == nil {
-		s.send(f, wallDeadline(ctx), in, p)
+		s.send(f, deadlineOf(ctx), in, p)
 		n, err = s.collect(f, b.await(ctx), out, p)
 	}
 	b.finish()
@@ -107,15 +110,6 @@ func (s *Segment) admit(ctx context.Context) error {
 		return err
 	}
 	return s.enter()
-}
-
-var lastUnixNano = time.Unix(0, 1<<63-1)
-
-func wallDeadline(ctx context.Context) int64 {
-	if d, ok := ctx.Deadline(); ok && d.Before(lastUnixNano) {
-		return d.UnixNano()
-	}
-	return 0
 }
 
 // CallBatch sends all the calls at once, to any servers, and waits until each
@@ -169,7 +163,7 @@ func (s *Segment) callBatch(ctx context.Context, calls []Call, result func(i, n 
 	if err := b.reserve(ctx); err != nil {
 		return err
 	}
-	deadline := wallDeadline(ctx)
+	deadline := deadlineOf(ctx)
 	for i := range b.flights {
 		f := &b.flights[i]
 		s.send(f, deadline, calls[f.call].Input, calls[f.call].InPlace)

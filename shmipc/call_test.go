@@ -164,7 +164,11 @@ func TestBatchGivesEachCallItsResult(t *testing.T) {
 		{ID: 3, Input: big, Output: make([]byte, len(big))},
 		{ID: 4},
 		{ID: 1, Input: []byte("long"), Output: make([]byte, 2)},
-		{ID: 1, InPlace: &InPlace{2, 2000, func(in []byte) { copy(in, "ok") }, func(out []byte) { inPlace = string(out) }}},
+		{ID: 1, InPlace: &InPlace{
+			InputSize: 2, OutputSize: 2000,
+			Build: func(in []byte) { copy(in, "ok") },
+			Read:  func(out []byte) { inPlace = string(out) },
+		}},
 	}
 	check.Is(t, client.CallBatch(t.Context(), calls), ErrUnknownID)
 	check.OK(t, errors.Join(calls[0].Err, calls[2].Err, calls[5].Err))
@@ -201,7 +205,7 @@ func TestBatchKeepsWhatArrivedBeforeItsDeadline(t *testing.T) {
 	receive(t, stuck.entered)
 	check.Eventually(t, "only the stuck call is left", func() bool {
 		o := statusOf(t, client).Owners[0]
-		return o.Pending == 0 && o.InService == 1 && client.client.asleep.Load() == 1
+		return o.Pending == 0 && o.InService == 1 && client.self.replies.asleep.Load() == 1
 	})
 	cancel()
 	check.Is(t, receive(t, result), context.Canceled)
@@ -435,7 +439,8 @@ func TestIdleServerSleeps(t *testing.T) {
 	mustEcho(t, client, 1)
 }
 
-func TestCallsAllocateNothing(t *testing.T) {
+// The handlers' contexts are allocated many at a time, which rounds down to nothing.
+func TestCallsHardlyAllocate(t *testing.T) {
 	if raceDetector {
 		t.Skip("sync.Pool drops items at random under the race detector")
 	}
@@ -448,7 +453,11 @@ func TestCallsAllocateNothing(t *testing.T) {
 		if n := testing.AllocsPerRun(300, func() {
 			var in, out [5000]byte
 			_, err1 := s.Call(ctx, 1, in[:64], out[:64])
-			err2 := s.CallInPlace(ctx, 1, InPlace{5000, 5000, func(b []byte) { copy(b, in[:]) }, func(b []byte) { copy(out[:], b) }})
+			err2 := s.CallInPlace(ctx, 1, InPlace{
+				InputSize: 5000, OutputSize: 5000,
+				Build: func(b []byte) { copy(b, in[:]) },
+				Read:  func(b []byte) { copy(out[:], b) },
+			})
 			err3 := s.CallBatch(ctx, []Call{{ID: 1}, {ID: 1, Input: in[:], Output: out[:]}})
 			check.OK(t, errors.Join(err1, err2, err3))
 		}); n != 0 {

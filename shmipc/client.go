@@ -8,7 +8,6 @@ import (
 	"runtime"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/goverbs/goverbs/internal/wait/spin"
@@ -20,7 +19,6 @@ type client struct {
 	segment  *Segment
 	batches  sync.Pool
 	spinner  spin.Waiter
-	asleep   atomic.Int32 // callers past their spin
 	room     waitQueue
 	backlogs []waitQueue // by server
 
@@ -59,8 +57,6 @@ func (b *batch) await(ctx context.Context) error {
 
 func (b *batch) sleep(ctx context.Context) error {
 	s := b.segment
-	s.client.asleep.Add(1)
-	defer s.client.asleep.Add(-1)
 	if len(b.flights) > 1 {
 		nodes := s.slotNodes(b.slot)
 		for i := range b.flights {

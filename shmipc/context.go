@@ -4,7 +4,6 @@ package shmipc
 
 import (
 	"context"
-	"sync"
 	"sync/atomic"
 	"time"
 )
@@ -12,84 +11,100 @@ import (
 // handlerKey marks a handler's context, and all that derive from it.
 type handlerKey struct{}
 
-// A callContext is a handler's context. A worker uses the same one for call
-// after call, until a handler asks for Done or Err. That makes a real context,
-// which ends with the call and stays ended for whatever was derived from it.
+// A callContext is a handler's context, and serves one call only. Most handlers
+// never look at it, so it makes a standard context only when one does.
 type callContext struct {
 	server   *server
-	node     atomic.Pointer[node]
-	deadline atomic.Int64
-
-	once sync.Once
-	real atomic.Pointer[cancelable]
+	node     *node
+	deadline hostTime
+	standard atomic.Pointer[standardContext]
 }
 
-type cancelable struct {
+type standardContext struct {
 	context.Context
-	cancel context.CancelFunc
+	cancel   context.CancelFunc
+	deadline time.Time
 }
 
-// begin avoids stores, which are costly, where the last call left the same values.
-func (c *callContext) begin(n *node, deadline int64) {
-	if c.node.Load() != n {
-		c.node.Store(n)
+// returned stands in callContext.standard once the handler has returned without
+// looking at its context.
+var returned = new(standardContext)
+
+// contextsAtOnce is how many contexts a worker allocates together. A context
+// that is kept holds that many in memory, 2 KiB.
+const contextsAtOnce = 64
+
+func (w *worker) newContext() *callContext {
+	if len(w.unusedContexts) == 0 {
+		w.unusedContexts = make([]callContext, contextsAtOnce)
 	}
-	if c.deadline.Load() != deadline {
-		c.deadline.Store(deadline)
+	c := &w.unusedContexts[0]
+	w.unusedContexts = w.unusedContexts[1:]
+	c.server, c.node = w.server, w.node
+	c.deadline = w.request.deadline
+	return c
+}
+
+// end cancels the context for good.
+func (c *callContext) end() {
+	if !c.standard.CompareAndSwap(nil, returned) {
+		c.standard.Load().cancel()
 	}
 }
 
-// end reports whether the context is spent.
-func (c *callContext) end() bool {
-	made := c.real.Load()
-	if made != nil {
-		made.cancel()
-	}
-	return made != nil
-}
-
-func (c *callContext) made() *cancelable {
-	c.once.Do(func() {
-		var made cancelable
-		if deadline, ok := c.Deadline(); ok {
-			made.Context, made.cancel = context.WithDeadline(c.server.segment.ended, deadline)
-		} else {
-			made.Context, made.cancel = context.WithCancel(c.server.segment.ended)
+// expand returns the standard context, which it makes at first use.
+func (c *callContext) expand() *standardContext {
+	for {
+		old := c.standard.Load()
+		if old != nil && old != returned {
+			return old
 		}
-		c.real.Store(&made)
-		c.server.wakeWatchdog()
-	})
-	return c.real.Load()
-}
-
-// cancelIfAbandoned reports whether the context still needs watching.
-func (c *callContext) cancelIfAbandoned() bool {
-	made := c.real.Load()
-	if made == nil {
-		return false
-	}
-	if c.node.Load().load()&flagAbandoned != 0 {
+		running := old == nil
+		made := c.newStandard(running)
+		if c.standard.CompareAndSwap(old, made) {
+			if running {
+				c.server.watchContext(c)
+			}
+			return made
+		}
 		made.cancel()
 	}
-	return made.Err() == nil
+}
+
+func (c *callContext) newStandard(running bool) *standardContext {
+	made := new(standardContext)
+	if c.deadline != noDeadline {
+		made.deadline = c.deadline.local()
+	}
+	switch {
+	case !running:
+		made.Context, made.cancel = context.WithCancel(context.Background())
+		made.cancel()
+	case c.deadline == noDeadline:
+		made.Context, made.cancel = context.WithCancel(c.server.segment.ended)
+	default:
+		made.Context, made.cancel = context.WithDeadline(c.server.segment.ended, made.deadline)
+	}
+	return made
 }
 
 func (c *callContext) Deadline() (time.Time, bool) {
-	if deadline := c.deadline.Load(); deadline != 0 {
-		return time.Unix(0, deadline), true
+	if c.deadline == noDeadline {
+		return time.Time{}, false
 	}
-	return time.Time{}, false
+	return c.expand().deadline, true
 }
 
-func (c *callContext) Done() <-chan struct{} { return c.made().Done() }
+func (c *callContext) Done() <-chan struct{} { return c.expand().Done() }
 
-func (c *callContext) Err() error { return c.made().Err() }
+func (c *callContext) Err() error { return c.expand().Err() }
 
 func (c *callContext) Value(key any) any {
 	if key == (handlerKey{}) {
 		return c
 	}
-	if made := c.real.Load(); made != nil {
+	// The context package finds a context's cause and children through Value.
+	if made := c.standard.Load(); made != nil && made != returned {
 		return made.Value(key)
 	}
 	return nil

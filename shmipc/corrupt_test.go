@@ -3,6 +3,7 @@
 package shmipc
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"math/rand/v2"
@@ -77,8 +78,10 @@ func TestFalseSizesAreRefused(t *testing.T) {
 }
 
 // scribbled writes a patch anywhere outside the header and data blocks of a
-// segment in use. Every operation must then return, with whatever result.
-func scribbled(t *testing.T, offset uint32, patch []byte) {
+// segment in use. Every operation must then return, and write only within the
+// caller's buffer. Once all have closed the segment, its name must work again.
+// It reports whether a call noticed the patch.
+func scribbled(t *testing.T, offset uint32, patch []byte) (noticed bool) {
 	cfg := testConfig(t, Geometry{Members: 3, Services: 4, Slots: 2, Nodes: 4, Blocks: 8, BlockSize: 512})
 	cfg.Timeout = 5 * time.Millisecond
 	open := func() *Segment {
@@ -96,9 +99,20 @@ func scribbled(t *testing.T, offset uint32, patch []byte) {
 	go func() {
 		ctx, cancel := context.WithTimeout(context.Background(), 5*time.Millisecond)
 		defer cancel()
-		_ = client.CallBatch(ctx, []Call{{ID: 1, Input: make([]byte, 900)}, {ID: 1, InPlace: &InPlace{Build: scribble}}})
+		buffer := bytes.Repeat([]byte{0xee}, 1000)
+		calls := []Call{
+			{ID: 1, Input: make([]byte, 900), Output: buffer[:900]},
+			{ID: 1, InPlace: &InPlace{Build: scribble}},
+		}
+		batchErr := client.CallBatch(ctx, calls)
+		if calls[0].N > 900 || bytes.Count(buffer[900:], []byte{0xee}) != 100 {
+			t.Errorf("an output of %d bytes overran its buffer of 900", calls[0].N)
+		}
 		scribble(nil)
-		_ = client.CallInPlace(ctx, 1, InPlace{InputSize: 900, OutputSize: 900})
+		inPlaceErr := client.CallInPlace(ctx, 1, InPlace{InputSize: 900, OutputSize: 900, SkipZeroing: true})
+		for _, err := range []error{batchErr, inPlaceErr} {
+			noticed = noticed || errors.Is(err, ErrCorrupt) || errors.Is(err, ErrUnknownID)
+		}
 		_, _ = client.Register(2, echo), server.Withdraw(1)
 		_, _ = Inspect(cfg.Dir, testName)
 		server.reap()
@@ -109,22 +123,34 @@ func scribbled(t *testing.T, offset uint32, patch []byte) {
 		ended <- errors.Join(client.Close(), server.Close())
 	}()
 	check.OK(t, receive(t, ended))
+
+	fresh := open()
+	check.OK(t, fresh.Register(1, echo))
+	mustEcho(t, fresh, 1)
+	check.OK(t, fresh.Close())
+	return noticed
 }
 
-func TestScribblesCauseNoFaultOrHang(t *testing.T) {
+func TestScribblesStayInTheSegment(t *testing.T) {
+	noticed := 0
 	random := rand.New(rand.NewPCG(3, 4))
 	for i := range 80 {
 		patch := randomBytes(byte(i), 1<<random.IntN(13))
 		for j := range patch {
 			patch[j] &= []byte{0, 0x07, 0xff}[i%3] // small numbers get past more checks
 		}
-		scribbled(t, random.Uint32(), patch)
+		if scribbled(t, random.Uint32(), patch) {
+			noticed++
+		}
+	}
+	if noticed == 0 {
+		t.Error("no patch struck anything in use")
 	}
 }
 
 func FuzzScribble(f *testing.F) {
 	f.Add(uint32(128), []byte{0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0xff})
-	f.Fuzz(scribbled)
+	f.Fuzz(func(t *testing.T, offset uint32, patch []byte) { scribbled(t, offset, patch) })
 }
 
 func FuzzHeader(f *testing.F) {

@@ -404,3 +404,44 @@ func TestStoppedServerStallsOnlyItsOwnCalls(t *testing.T) {
 		}
 	}
 }
+
+// Each member has so few calls that it can't tell from its own that the server has stopped.
+func TestManyMembersOfAStoppedServerLeaveRoom(t *testing.T) {
+	for _, load := range []struct{ members, calls, size int }{{32, 6, 16}, {32, 40, 16}, {126, 1, 1000}} {
+		cfg := testConfig(t, Geometry{})
+		healthy := mustOpen(t, cfg)
+		check.OK(t, healthy.Register(1, echo))
+		spawn(t, role{Name: "server", Config: cfg, Base: 100}).ready().stop()
+		cfg.Timeout = -1
+		var members []*Segment
+		for range load.members {
+			members = append(members, mustOpen(t, cfg))
+		}
+		heldBack := false
+		for range load.calls {
+			for _, m := range members {
+				callAsync(t.Context(), m, 100+idStuck, load.size)
+			}
+		}
+		for _, m := range members {
+			check.Eventually(t, "each member has sent its calls or is held back", func() bool {
+				if m.client.backlogs[1].waiting.Load() {
+					heldBack = true
+					return true
+				}
+				m.client.mu.Lock()
+				defer m.client.mu.Unlock()
+				return len(m.client.sleepers) == load.calls
+			})
+		}
+		const large = 1 << 20
+		_, err := healthy.Call(t.Context(), 1, make([]byte, large), make([]byte, large))
+		check.OK(t, err)
+		if st := statusOf(t, healthy); !heldBack || st.NodesFree < st.NodesTotal/2 {
+			t.Errorf("%+v: held back: %v; %d nodes are free", load, heldBack, st.NodesFree)
+		}
+		for _, m := range members {
+			check.OK(t, m.Close())
+		}
+	}
+}

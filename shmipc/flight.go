@@ -19,8 +19,6 @@ type flight struct {
 	open    bool // sent, and not yet seen to be done
 }
 
-func (f *flight) blocks() run { return run{int(f.request.firstBlock), int(f.request.blocks)} }
-
 // plan finds a call's server and checks its size.
 func (b *batch) plan(f *flight, id uint32, in, out []byte, p *InPlace) error {
 	s := b.segment
@@ -45,6 +43,10 @@ func (b *batch) plan(f *flight, id uint32, in, out []byte, p *InPlace) error {
 	r.id = id
 	r.inputSize, r.outputRoom = uint32(input), uint32(room)
 	r.blocks = uint32(blocks)
+	r.flags = 0
+	if p != nil && p.SkipZeroing && blocks > 0 {
+		r.flags = skipZeroing
+	}
 	return nil
 }
 
@@ -55,15 +57,24 @@ func sizeError(input, room int) error {
 	return fmt.Errorf("%d bytes are %w: the most in one input or output is %d", max(input, room), ErrTooLarge, MaxPayload)
 }
 
-func (s *Segment) send(f *flight, deadline int64, in []byte, p *InPlace) {
+func (s *Segment) send(f *flight, deadline hostTime, in []byte, p *InPlace) {
 	step(stepReserved)
 	f.request.deadline = deadline
 	var input []byte
 	input, f.output, _ = s.payload(f.node, &f.request)
+	zero := f.request.flags&skipZeroing == 0
+	if f.request.blocks != 0 {
+		s.noteBlocks(f.request.blockRun(), !zero)
+	}
 	if p == nil {
 		copy(input, in)
-	} else if p.Build != nil {
-		p.Build(input)
+	} else {
+		if zero {
+			clear(input)
+		}
+		if p.Build != nil {
+			p.Build(input)
+		}
 	}
 	step(stepFilled)
 	f.open = true
@@ -138,7 +149,7 @@ func (f *flight) failure(r reply) error {
 
 func (s *Segment) acknowledge(f *flight) {
 	if f.request.blocks != 0 {
-		s.dataMap.release(s.id, f.blocks())
+		s.dataMap.release(s.id, f.request.blockRun())
 		step(stepBlocksFreed)
 	}
 	s.nodeMap.releaseOne(s.id, f.index)

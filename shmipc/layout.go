@@ -18,7 +18,7 @@ import (
 // to the segment can move a region.
 
 const (
-	layoutVersion  = 1
+	layoutVersion  = 2
 	dimensionCount = 8
 
 	// line is the distance between words that different processes write: a
@@ -44,13 +44,14 @@ type header struct {
 	Checksum uint32 // CRC-32 (IEEE) of the bytes that follow it
 	Geometry [dimensionCount]uint32
 	Offsets  offsets
-	_        [16]byte
+	_        [8]byte
 }
 
 // offsets are where the tables and regions start, in bytes.
 type offsets struct {
 	Members, Services       uint64 // both within the superblock
 	Slots, NodeMap, DataMap uint64
+	DataHistory             uint64
 	Nodes, Data, End        uint64
 }
 
@@ -79,8 +80,9 @@ func newLayout(g Geometry) layout {
 	l.at.Members = place(g.Members*l.memberSize, line)
 	l.at.Services = place(g.Services*8, line)
 	l.at.Slots = place(g.Slots*l.slotSize, line)
-	l.at.NodeMap = place(bitmapWords(g.Nodes)*8, line)
+	l.at.NodeMap = place(g.Nodes*8, line)
 	l.at.DataMap = place(bitmapWords(g.Blocks)*8, line)
+	l.at.DataHistory = place(bitmapWords(g.Blocks)*8, line)
 	l.at.Nodes = place(g.Nodes*nodeSize, nodeSize)
 	l.at.Data = place(g.Blocks*g.BlockSize, 4096)
 	l.at.End = uint64(end)
@@ -156,14 +158,21 @@ type node struct {
 }
 
 type request struct {
-	deadline   int64 // Unix nanoseconds, or 0; monotonic clocks differ between containers
+	deadline   hostTime
 	id         uint32
-	slot       uint32 // 1 + the slot of the batch, or 0 for a lone call
+	slot       uint16 // 1 + the slot of the batch, or 0 for a lone call
+	flags      requestFlags
 	inputSize  uint32
 	outputRoom uint32
 	firstBlock uint32
 	blocks     uint32 // 0 if input and output are inline
 }
+
+type requestFlags uint16
+
+// skipZeroing says that the output room holds only the client's own old bytes,
+// and that the client accepts them.
+const skipZeroing requestFlags = 1
 
 type reply struct {
 	outcome outcome
@@ -173,12 +182,13 @@ type reply struct {
 // A view gives typed access to a segment's bytes.
 type view struct {
 	layout
-	mem      []byte
-	members  []*member
-	services []atomic.Uint64 // serviceEntry values
-	nodeMap  bitmap
-	dataMap  bitmap
-	nodes    []node
+	mem         []byte
+	members     []*member
+	services    []atomic.Uint64 // serviceEntry values
+	nodeMap     bitmap          // a word for each node, so that holding one keeps no other from anyone
+	dataMap     bitmap
+	dataHistory []atomic.Uint64 // see zero.go
+	nodes       []node
 }
 
 // cast views mem at offset as n values of T, which holds no pointers.
@@ -195,13 +205,14 @@ func newView(l layout, mem []byte) view {
 		members[i] = &cast[member](mem, int(l.at.Members)+i*l.memberSize, 1)[0]
 	}
 	return view{
-		members:  members,
-		layout:   l,
-		mem:      mem,
-		services: cast[atomic.Uint64](mem, int(l.at.Services), l.size.Services),
-		nodeMap:  newBitmap(cast[atomic.Uint64](mem, int(l.at.NodeMap), bitmapWords(l.size.Nodes)), l.size.Nodes),
-		dataMap:  newBitmap(cast[atomic.Uint64](mem, int(l.at.DataMap), bitmapWords(l.size.Blocks)), l.size.Blocks),
-		nodes:    cast[node](mem, int(l.at.Nodes), l.size.Nodes),
+		members:     members,
+		layout:      l,
+		mem:         mem,
+		services:    cast[atomic.Uint64](mem, int(l.at.Services), l.size.Services),
+		nodeMap:     bitmap{words: cast[atomic.Uint64](mem, int(l.at.NodeMap), l.size.Nodes), total: l.size.Nodes},
+		dataMap:     newBitmap(cast[atomic.Uint64](mem, int(l.at.DataMap), bitmapWords(l.size.Blocks)), l.size.Blocks),
+		dataHistory: cast[atomic.Uint64](mem, int(l.at.DataHistory), bitmapWords(l.size.Blocks)),
+		nodes:       cast[node](mem, int(l.at.Nodes), l.size.Nodes),
 	}
 }
 
@@ -227,6 +238,12 @@ func (v *view) blocksFor(inputSize, outputRoom int) int {
 	return (size + v.size.BlockSize - 1) >> bits.TrailingZeros(uint(v.size.BlockSize))
 }
 
+func (r *request) blockRun() run { return run{int(r.firstBlock), int(r.blocks)} }
+
+func (v *view) blockBytes(r run) []byte {
+	return v.mem[int(v.at.Data)+r.first*v.size.BlockSize:][:r.count*v.size.BlockSize]
+}
+
 // payload finds a call's input and the room for its output, if r is sound.
 func (v *view) payload(n *node, r *request) (input, output []byte, ok bool) {
 	room := n.inline[:]
@@ -234,7 +251,7 @@ func (v *view) payload(n *node, r *request) (input, output []byte, ok bool) {
 		if int(r.firstBlock)+int(r.blocks) > v.size.Blocks {
 			return nil, nil, false
 		}
-		room = v.mem[int(v.at.Data)+int(r.firstBlock)*v.size.BlockSize:][:int(r.blocks)*v.size.BlockSize]
+		room = v.blockBytes(r.blockRun())
 	}
 	start := roundUp(int(r.inputSize), v.size.Align)
 	end := start + int(r.outputRoom)

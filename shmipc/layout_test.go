@@ -14,9 +14,9 @@ import (
 
 // Processes of different releases share segments, so a change to any of these
 // figures needs a new layoutVersion.
-func TestLayoutOfVersion1(t *testing.T) {
+func TestLayoutOfVersion2(t *testing.T) {
 	l := newLayout(Geometry{Align: 64, Members: 128, Services: 256, Slots: 256, MaxBatch: 32, Nodes: 512, Blocks: 4096, BlockSize: 4096})
-	if want := (offsets{256, 65792, 67840, 133376, 134400, 135680, 401408, 17178624}); l.at != want {
+	if want := (offsets{256, 65792, 67840, 133376, 137472, 138496, 139776, 405504, 17182720}); l.at != want {
 		t.Errorf("the regions are at %+v, want %+v", l.at, want)
 	}
 	var n node

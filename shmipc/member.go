@@ -100,7 +100,7 @@ func (v *view) retire(id memberID) {
 		}
 		if v.abandon(i, id) {
 			keptNodes = append(keptNodes, run{i, 1})
-			keptBlocks = append(keptBlocks, run{int(n.request.firstBlock), int(n.request.blocks)})
+			keptBlocks = append(keptBlocks, n.request.blockRun())
 		}
 	}
 	v.dataMap.releaseAll(id, keptBlocks)

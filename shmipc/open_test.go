@@ -165,9 +165,9 @@ func TestLiveSegmentIsNeverReplaced(t *testing.T) {
 	f, err := os.OpenFile(pathOf(cfg), os.O_RDWR, 0)
 	check.OK(t, err)
 	defer func() { check.OK(t, f.Close()) }()
-	_, err = f.WriteAt(binary.LittleEndian.AppendUint32(nil, layoutVersion+1), 8)
+	_, err = f.WriteAt(binary.LittleEndian.AppendUint32(nil, 1), 8)
 	check.OK(t, err)
-	check.Is(t, openError(t, cfg), errors.ErrUnsupported)
+	check.Is(t, openError(t, cfg), errors.ErrUnsupported, "layout version 1")
 	_, err = f.WriteAt([]byte("junk"), 0)
 	check.OK(t, err)
 	check.Is(t, openError(t, cfg), ErrCorrupt)
@@ -228,7 +228,7 @@ func TestInspect(t *testing.T) {
 	receive(t, stuck.entered)
 	pid := os.Getpid()
 	want := Status{
-		Name: testName, Path: pathOf(client.cfg), Version: 1, Bytes: int64(len(client.mem)), Geometry: small.withDefaults(),
+		Name: testName, Path: pathOf(client.cfg), Version: 2, Bytes: int64(len(client.mem)), Geometry: small.withDefaults(),
 		SlotsFree: 64, SlotsTotal: 64, NodesFree: 255, NodesTotal: 256, BlocksFree: 509, BlocksTotal: 512,
 		Services: []ServiceStatus{{1, uint32(server.id), pid}, {7, uint32(server.id), pid}},
 		Owners: []OwnerStatus{

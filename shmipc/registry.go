@@ -15,9 +15,12 @@ import (
 // out, and returns the output's size. If that is more than len(out), the caller
 // gets a [ShortOutputError] that gives it.
 //
-// Both slices lie in the segment, and out holds old bytes, not zeros. Neither
-// they nor ctx may be used after the handler returns. The context has the
-// caller's deadline, and ends when the caller gives up or dies.
+// The slices in and out lie in the segment. Like the argument of an [io.Writer],
+// they are valid only until the handler returns: copy what you keep. Out starts
+// as zeros, unless the caller set [InPlace.SkipZeroing].
+//
+// The context is the handler's to keep. It has the caller's deadline, and ends
+// when the handler returns, or when the caller gives up or dies.
 //
 // Handlers run concurrently, and calls are taken in no particular order.
 type Handler func(ctx context.Context, in, out []byte) (n int, err error)

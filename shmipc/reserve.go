@@ -49,28 +49,34 @@ func (b *batch) add() *flight {
 // nothing. Servers take none of them, so whoever has some can always finish.
 func (b *batch) reserve(ctx context.Context) error {
 	c := &b.segment.client
-	for i := 0; i < len(b.flights) && b.mayMeetBacklog(); i++ {
-		server := b.flights[i].server
-		if b.backlogged(server) {
-			if err := c.backlogs[server.index()].wait(ctx, b, func() bool { return !b.backlogged(server) }); err != nil {
+	for !b.reserved {
+		if server := b.firstBacklogged(); server != 0 {
+			drained := func() bool { return !b.backlogged(server) }
+			if err := c.backlogs[server.index()].wait(ctx, b, drained); err != nil {
 				return fmt.Errorf("waiting for the server to take earlier calls: %w", err)
 			}
+		} else if !b.tryReserve() {
+			// A backlog may build up during the wait, and is then waited out above.
+			try := func() bool { return b.firstBacklogged() != 0 || b.tryReserve() }
+			if err := c.room.wait(ctx, b, try); err != nil {
+				return fmt.Errorf("waiting for room in the segment: %w", err)
+			}
 		}
-	}
-	if b.tryReserve() {
-		return nil
-	}
-	if err := c.room.wait(ctx, b, b.tryReserve); err != nil {
-		return fmt.Errorf("waiting for room in the segment: %w", err)
 	}
 	return nil
 }
 
-// mayMeetBacklog spares most calls a look at the server's list. A backlog of lone
-// small calls has callers that sleep or, in a burst, very many that still spin.
-func (b *batch) mayMeetBacklog() bool {
-	s := b.segment
-	return len(b.flights) > 1 || b.blocks > 0 || s.client.asleep.Load() > 0 || 8*s.users.Load() > int64(s.size.Nodes)
+// firstBacklogged returns a server of the batch that has a backlog, or 0.
+func (b *batch) firstBacklogged() memberID {
+	var checked memberID
+	for i := range b.flights {
+		server := b.flights[i].server
+		if server != checked && b.backlogged(server) {
+			return server
+		}
+		checked = server
+	}
+	return 0
 }
 
 // backlogged reports whether calls that server has yet to take fill a quarter
@@ -78,32 +84,54 @@ func (b *batch) mayMeetBacklog() bool {
 // when this one is stopped.
 func (b *batch) backlogged(server memberID) bool {
 	s := b.segment
-	var calls, blocks int
+	calls := 0
 	pending := s.pending(server.index())
 	for w := range pending {
-		word := pending[w].Load()
-		if word == 0 {
-			continue
-		}
-		calls += bits.OnesCount64(word)
-		for ; word != 0 && b.blocks > 0; word &= word - 1 {
-			if i := w*64 + bits.TrailingZeros64(word); i < len(s.nodes) && s.nodes[i].load().requestedOf(server) {
-				blocks += int(s.nodes[i].request.blocks)
+		calls += bits.OnesCount64(pending[w].Load())
+	}
+	if calls == 0 {
+		return false
+	}
+	full := 4*calls > min(2*s.size.Slots, s.size.Nodes) || b.blocks > 0 && 4*s.pendingBlocks(server) > s.size.Blocks
+	return full && s.alive(server)
+}
+
+// pendingBlocks is about how many blocks the calls that server has yet to take
+// keep from other members. Each of their clients also holds the rest of a word
+// of the bitmap.
+func (v *view) pendingBlocks(server memberID) (blocks int) {
+	var counted [1 << memberIndexBits / 64]uint64 // a bit for each client
+	pending := v.pending(server.index())
+	for w := range pending {
+		for word := pending[w].Load(); word != 0; word &= word - 1 {
+			i := w*64 + bits.TrailingZeros64(word)
+			if i >= len(v.nodes) {
+				break
+			}
+			state, held := v.nodes[i].load(), int(v.nodes[i].request.blocks)
+			if held == 0 || !state.requestedOf(server) {
+				continue
+			}
+			blocks += held
+			client := state.client().index()
+			if bit := uint64(1) << (client % 64); counted[client/64]&bit == 0 {
+				counted[client/64] |= bit
+				blocks += 1<<v.dataMap.shift - 1
 			}
 		}
 	}
-	return (4*calls > min(2*s.size.Slots, s.size.Nodes) || 4*blocks > s.size.Blocks) && s.alive(server)
+	return blocks
 }
 
 func (b *batch) tryReserve() bool {
 	s := b.segment
-	var slot uint32
+	var slot uint16
 	if len(b.flights) > 1 {
 		if !b.leaseSlot() {
 			return false
 		}
 		step(stepSlotLeased)
-		slot = uint32(b.slot + 1)
+		slot = uint16(b.slot + 1)
 	}
 	taken := 0
 	for ; taken < len(b.flights); taken++ {

@@ -29,8 +29,11 @@ type server struct {
 	inlineSeq atomic.Uint64
 
 	workersMu sync.Mutex
-	workers   []*worker
-	idle      int
+	workers   int
+	idle      int // negative while no worker is free to poll
+
+	contextsMu sync.Mutex
+	contexts   []*callContext // those that a running handler has looked at
 
 	watchdogIdle   atomic.Bool
 	watchdogNeeded chan struct{}
@@ -75,10 +78,10 @@ func (v *server) handOffPolling() {
 	v.workersMu.Lock()
 	defer v.workersMu.Unlock()
 	v.idle--
-	if v.idle < 0 && len(v.workers) < v.segment.cfg.MaxHandlers {
+	if v.idle < 0 && v.workers < v.segment.cfg.MaxHandlers {
 		v.idle++
-		w := newWorker(v)
-		v.workers = append(v.workers, w)
+		v.workers++
+		w := &worker{server: v}
 		v.segment.start(w.work)
 	}
 	v.pollerWanted <- struct{}{}

@@ -2,7 +2,10 @@
 
 package shmipc
 
-import "time"
+import (
+	"slices"
+	"time"
+)
 
 // watchdogPeriod bounds how long a quick handler that blocks holds up other
 // calls: at most two periods.
@@ -45,14 +48,24 @@ func (v *server) wakeWatchdog() {
 	}
 }
 
-// cancelAbandoned reports whether any handler is watching its context.
-func (v *server) cancelAbandoned() (busy bool) {
-	v.workersMu.Lock()
-	defer v.workersMu.Unlock()
-	for _, w := range v.workers {
-		if w.ctx.Load().cancelIfAbandoned() {
-			busy = true
+// watchContext has the watchdog cancel c if its caller gives up.
+func (v *server) watchContext(c *callContext) {
+	v.contextsMu.Lock()
+	v.contexts = append(v.contexts, c)
+	v.contextsMu.Unlock()
+	v.wakeWatchdog()
+}
+
+// cancelAbandoned reports whether any context still needs watching.
+func (v *server) cancelAbandoned() bool {
+	v.contextsMu.Lock()
+	defer v.contextsMu.Unlock()
+	v.contexts = slices.DeleteFunc(v.contexts, func(c *callContext) bool {
+		// The node may belong to a later call by now, but then c has ended anyway.
+		if c.node.load()&flagAbandoned != 0 {
+			c.expand().cancel()
 		}
-	}
-	return busy
+		return c.Err() != nil
+	})
+	return len(v.contexts) > 0
 }

@@ -6,14 +6,13 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"sync/atomic"
 	"time"
 )
 
 // A worker is a goroutine that runs handlers, and takes turns at polling.
 type worker struct {
-	server *server
-	ctx    atomic.Pointer[callContext]
+	server         *server
+	unusedContexts []callContext
 
 	// The call in hand.
 	node      *node
@@ -24,12 +23,6 @@ type worker struct {
 	table     *services
 	serviceID uint32
 	service   *service
-}
-
-func newWorker(v *server) *worker {
-	w := &worker{server: v}
-	w.ctx.Store(&callContext{server: v})
-	return w
 }
 
 var errGoexit = errors.New("the handler ended its goroutine")
@@ -108,14 +101,11 @@ func (w *worker) serve() {
 
 func (w *worker) handle(in, out []byte) (r reply) {
 	s := w.server.segment
-	ctx := w.ctx.Load()
-	ctx.begin(w.node, w.request.deadline)
-	returned := false
+	ctx := w.newContext()
+	finished := false
 	defer func() {
-		if ctx.end() {
-			w.ctx.Store(&callContext{server: w.server})
-		}
-		if returned {
+		ctx.end()
+		if finished {
 			return
 		}
 		switch recovered := recover(); {
@@ -132,6 +122,9 @@ func (w *worker) handle(in, out []byte) (r reply) {
 			r = w.failure(fmt.Errorf("panic: %v", recovered))
 		}
 	}()
+	if w.request.flags&skipZeroing == 0 {
+		clear(out)
+	}
 	n, err := w.service.handler(ctx, in, out)
 	switch {
 	case err != nil:
@@ -143,7 +136,7 @@ func (w *worker) handle(in, out []byte) (r reply) {
 	default:
 		r = reply{outcomeOK, uint32(n)}
 	}
-	returned = true
+	finished = true
 	return r
 }
 

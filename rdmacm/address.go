@@ -31,7 +31,8 @@ func lookup(ctx context.Context, address string, source netip.Addr) ([]netip.Add
 	var addrs []netip.AddrPort
 	for _, one := range found {
 		ip, _ := netip.AddrFromSlice(one.IP)
-		if ip = ip.Unmap().WithZone(one.Zone); !isSpecific(source) || !isSpecific(ip) || ip.Is4() == source.Is4() {
+		ip = ip.Unmap().WithZone(one.Zone)
+		if !isSpecific(source) || !isSpecific(ip) || ip.Is4() == source.Is4() {
 			addrs = append(addrs, netip.AddrPortFrom(ip, uint16(port)))
 		}
 	}

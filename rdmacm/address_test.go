@@ -11,6 +11,7 @@ import (
 
 	"github.com/vishvananda/netlink"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/testenv"
 	"github.com/goverbs/goverbs/uverbs"
@@ -29,12 +30,12 @@ func TestWildcardListenerServesEveryDeviceAndFamily(t *testing.T) {
 	}
 	for _, taken := range []netip.Addr{a.IPv4, netip.IPv4Unspecified(), netip.IPv6Loopback()} {
 		_, err := rdmacm.Listen(t.Context(), at(taken, l.Addr().Port()), rdmacm.Config{})
-		wantError(t, err, syscall.EADDRINUSE, "")
+		check.Is(t, err, syscall.EADDRINUSE)
 	}
 
 	onlyIPv4 := listen(t, "0.0.0.0:0", rdmacm.Config{})
 	_, err := rdmacm.Dial(limited(t), at(b.IPv6, onlyIPv4.Addr().Port()), rdmacm.Config{Source: a.IPv6})
-	wantError(t, err, syscall.ECONNREFUSED, "")
+	check.Is(t, err, syscall.ECONNREFUSED)
 }
 
 func TestLoopbackMeansThisHost(t *testing.T) {
@@ -61,23 +62,23 @@ func TestLoopbackListenerRefusesOtherHosts(t *testing.T) {
 	arrived := make(chan struct{}, 1)
 	t.Run("dial", func(t *testing.T) {
 		a.AddAddr(t, stranger)
-		c := must(rdmacm.Resolve(limited(t), at(b.IPv4, l.Addr().Port()), rdmacm.Config{Source: stranger}))
+		c := check.Must(rdmacm.Resolve(limited(t), at(b.IPv4, l.Addr().Port()), rdmacm.Config{Source: stranger}))
 		defer c.Close()
-		check(c.CreateQP(uverbs.QPConfig{}))
+		check.OK(t, c.CreateQP(uverbs.QPConfig{}))
 		trace(t, "rdma_cm GET_EVENT", func() { arrived <- struct{}{} })
 		connected := background(func() (bool, error) { return true, c.Connect(limited(t), nil) })
 		<-arrived
-		check(c.Close())
+		check.OK(t, c.Close())
 		_, _ = connected()
 	})
 	dialed := dialing(limited(t), l.Addr().String(), rdmacm.Config{})
-	request := must(l.Request(limited(t)))
+	request := check.Must(l.Request(limited(t)))
 	if request.RemoteAddr().Addr() == stranger {
 		t.Error("the stranger's request was handed out")
 	}
-	check(request.Close())
+	check.OK(t, request.Close())
 	_, err := dialed()
-	wantError(t, err, syscall.ECONNREFUSED, "")
+	check.Is(t, err, syscall.ECONNREFUSED)
 }
 
 func TestNamedDeviceAndGIDIndex(t *testing.T) {
@@ -91,9 +92,9 @@ func TestNamedDeviceAndGIDIndex(t *testing.T) {
 	exercise(client.QP(), server.QP())
 
 	_, err := rdmacm.Dial(limited(t), l.Addr().String(), rdmacm.Config{Device: uverbs.Selector{Device: a.Name, GIDIndex: new(a.GIDIndex(t, a.IPv4))}})
-	wantError(t, err, uverbs.ErrNoDevice, "another family")
+	check.Is(t, err, uverbs.ErrNoDevice, "another family")
 	_, err = rdmacm.Listen(t.Context(), at(a.IPv4, 0), rdmacm.Config{Device: uverbs.Selector{Device: b.Name}})
-	wantError(t, err, uverbs.ErrNoDevice, a.IPv4.String())
+	check.Is(t, err, uverbs.ErrNoDevice, a.IPv4.String())
 }
 
 func TestLinkLocal(t *testing.T) {
@@ -118,7 +119,7 @@ func TestAddressMovesToAnotherSlot(t *testing.T) {
 	use := func() {
 		client, server := connect(t, l, at(moving, l.Addr().Port()), rdmacm.Config{Source: a.IPv6})
 		exercise(client.QP(), server.QP())
-		check(errors.Join(client.Close(), server.Close()))
+		check.OK(t, errors.Join(client.Close(), server.Close()))
 	}
 	use()
 	b.RemoveAddr(t, filler)
@@ -146,18 +147,18 @@ func TestBondFailoverIsAnAddressChange(t *testing.T) {
 		link set bond0 up
 	`)
 	t.Cleanup(func() {
-		check(netlink.RdmaLinkDel("bonded"))
+		check.OK(t, netlink.RdmaLinkDel("bonded"))
 		ip("link del bond0\nlink del port0\nlink del port1\n")
 	})
-	check(netlink.RdmaLinkAdd("bonded", "rxe", "bond0"))
+	check.OK(t, netlink.RdmaLinkAdd("bonded", "rxe", "bond0"))
 	config := rdmacm.Config{Device: uverbs.Selector{Device: "bonded", Source: netip.MustParseAddr("203.0.113.1")}}
-	testenv.Eventually(t, "the bond's GID", func() bool { _, err := uverbs.Choose(config.Device); return err == nil })
+	check.Eventually(t, "the bond's GID", func() bool { _, err := uverbs.Choose(config.Device); return err == nil })
 
 	l := listen(t, ":0", config)
 	client, _ := connect(t, l, l.Addr().String(), config)
 	ip("link set bond0 type bond active_slave port1\n")
-	testenv.Eventually(t, "the end", func() bool { return client.Err() != nil })
-	wantError(t, client.Err(), rdmacm.ErrAddrChanged, "")
+	check.Eventually(t, "the end", func() bool { return client.Err() != nil })
+	check.Is(t, client.Err(), rdmacm.ErrAddrChanged)
 	client, server := connect(t, l, l.Addr().String(), config)
 	exercise(client.QP(), server.QP())
 }

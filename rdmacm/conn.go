@@ -46,10 +46,10 @@ type Conn struct {
 	done    chan struct{}
 	closing sync.Once
 
-	// parted ends once no word of the peer's can come any more. Its cause is
+	// peerDone ends once the peer can send no more events. Its cause is
 	// ErrDisconnected itself if the peer is known to have disconnected too.
-	parted context.Context // a latch with a cause, not a call's context
-	part   context.CancelCauseFunc
+	peerDone    context.Context // a latch with a cause, not a call's context
+	setPeerDone context.CancelCauseFunc
 }
 
 type stage uint8
@@ -64,12 +64,14 @@ const (
 // newConn takes over an id that has a device and is alone on its channel.
 func newConn(channel *Channel, id *ID, config *Config) (*Conn, error) {
 	c := &Conn{config: config, channel: channel, id: id, done: make(chan struct{})}
-	c.parted, c.part = context.WithCancelCause(context.Background())
+	c.peerDone, c.setPeerDone = context.WithCancelCause(context.Background())
 	binding, err := id.kernel.Binding()
 	if err != nil {
 		return nil, explain(stepQuery, err)
 	}
-	c.local, c.remote, c.port = binding.Local, binding.Remote, binding.Port
+	c.local = binding.Local
+	c.remote = binding.Remote
+	c.port = binding.Port
 	if c.device, err = holdDevice(binding.Device); err != nil {
 		return nil, err
 	}
@@ -94,46 +96,47 @@ func (c *Conn) LocalAddr() netip.AddrPort { return c.local }
 // RemoteAddr returns the peer's address.
 func (c *Conn) RemoteAddr() netip.AddrPort { return c.remote }
 
-func locked[T any](c *Conn, field *T) T {
+// readField reads a field that mu guards.
+func readField[T any](c *Conn, field *T) T {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return *field
 }
 
 // QP returns the queue pair, or nil before there is one.
-func (c *Conn) QP() *uverbs.QP { return locked(c, &c.qp) }
+func (c *Conn) QP() *uverbs.QP { return readField(c, &c.qp) }
 
 // PD returns the protection domain that CreateQP, Dial or Accept made, or nil.
-func (c *Conn) PD() *uverbs.PD { return locked(c, &c.pd) }
+func (c *Conn) PD() *uverbs.PD { return readField(c, &c.pd) }
 
 // CQ returns the completion queue that CreateQP, Dial or Accept made, or nil.
-func (c *Conn) CQ() *uverbs.CQ { return locked(c, &c.cq) }
+func (c *Conn) CQ() *uverbs.CQ { return readField(c, &c.cq) }
 
 // PeerData returns the private data of the peer's request or answer. It is
 // padded with zeros, so data of varying size must carry its length.
-func (c *Conn) PeerData() []byte { return slices.Clone(locked(c, &c.peer).Data) }
+func (c *Conn) PeerData() []byte { return slices.Clone(readField(c, &c.peer).Data) }
 
 // Dest returns the listener's queue pair, after a Connect in the UDP port space.
-func (c *Conn) Dest() Dest { return locked(c, &c.dest) }
+func (c *Conn) Dest() Dest { return readField(c, &c.dest) }
 
 // MTU returns the path MTU of an established RC connection: the smaller of the two ports'.
-func (c *Conn) MTU() uverbs.MTU { return locked(c, &c.terms).mtu }
+func (c *Conn) MTU() uverbs.MTU { return readField(c, &c.terms).mtu }
 
 // ReadDepth returns how many reads and atomics this end of an established
 // connection may have in flight. Further ones wait in the send queue.
-func (c *Conn) ReadDepth() int { return locked(c, &c.terms).readDepth }
+func (c *Conn) ReadDepth() int { return readField(c, &c.terms).readDepth }
 
 // TOS returns the type of service in the packets that this end of an established
 // RC connection sends.
-func (c *Conn) TOS() uint8 { return locked(c, &c.terms).tos }
+func (c *Conn) TOS() uint8 { return readField(c, &c.terms).tos }
 
 // ServiceLevel returns the service level of the same packets.
-func (c *Conn) ServiceLevel() uint8 { return locked(c, &c.terms).serviceLevel }
+func (c *Conn) ServiceLevel() uint8 { return readField(c, &c.terms).serviceLevel }
 
 // Done is closed when the connection has ended. By then its queue pair is in
 // the error state, so posted requests complete as flushed.
 //
-// A peer whose host dies or is cut off sends no word: only a failed send shows that.
+// A peer whose host dies or is cut off sends no disconnect: only a failed send shows that.
 func (c *Conn) Done() <-chan struct{} { return c.done }
 
 // Err returns nil until Done is closed. Then it matches [ErrDisconnected],
@@ -164,7 +167,7 @@ func (c *Conn) AfterEnd(f func()) {
 func (c *Conn) watch(event Event) {
 	switch event.Type {
 	case EventDisconnected, EventDeviceRemoval, EventRejected, EventConnectError:
-		c.part(event.Err)
+		c.setPeerDone(event.Err)
 		go c.end(event.Err)
 	case EventAddrChange:
 		go c.end(event.Err)
@@ -203,21 +206,22 @@ func (c *Conn) end(why error) {
 // Disconnect ends an established connection and waits until the peer knows,
 // sending the news again if it is lost. Close sends it only once.
 func (c *Conn) Disconnect(ctx context.Context) error {
-	switch locked(c, &c.stage) {
+	switch readField(c, &c.stage) {
 	case stageClosed:
 		return c.opError("disconnect", net.ErrClosed)
 	case stageNew, stageHandshake:
 		return c.opError("disconnect", errors.New("the connection is not established"))
 	case stageEstablished:
 	}
-	if c.end(ErrDisconnected); c.config.PortSpace == UDP {
+	c.end(ErrDisconnected)
+	if c.config.PortSpace == UDP {
 		return nil
 	}
 	ctx, cancel := c.config.eventContext(ctx)
 	defer cancel()
 	select {
-	case <-c.parted.Done():
-		if err := context.Cause(c.parted); err != ErrDisconnected { //nolint:errorlint // a wrapped one is unconfirmed
+	case <-c.peerDone.Done():
+		if err := context.Cause(c.peerDone); err != ErrDisconnected { //nolint:errorlint // a wrapped one is unconfirmed
 			return c.opError("disconnect", err)
 		}
 		return nil
@@ -236,17 +240,17 @@ func (c *Conn) Close() error {
 		c.mu.Lock()
 		c.stage = stageClosed
 		for group := range c.groups {
-			_ = c.leave(group) // fails if the program closed its queue pair first
+			_ = c.leaveLocked(group) // fails if the program closed its queue pair first
 		}
 		c.mu.Unlock()
-		c.part(net.ErrClosed)
+		c.setPeerDone(net.ErrClosed)
 		err = errors.Join(c.channel.Close(), c.closeOwned(), c.device.Close())
 	})
 	return err
 }
 
-// usable fails after the end. The caller holds mu.
-func (c *Conn) usable() error {
+// usableLocked fails once the connection has ended.
+func (c *Conn) usableLocked() error {
 	if c.stage == stageClosed {
 		return net.ErrClosed
 	}

@@ -12,6 +12,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/testenv"
 	"github.com/goverbs/goverbs/uverbs"
@@ -35,7 +36,7 @@ func TestDialAndAccept(t *testing.T) {
 	if client.Context().Device().Name != a.Name || server.Context().Device().Name != b.Name || client.Port() != 1 {
 		t.Error("an end is on the wrong device")
 	}
-	check(l.Close())
+	check.OK(t, l.Close())
 	exercise(client.QP(), server.QP())
 	if client.Err() != nil || server.Err() != nil {
 		t.Errorf("an end has ended: %v, %v", client.Err(), server.Err())
@@ -45,10 +46,10 @@ func TestDialAndAccept(t *testing.T) {
 func TestDisconnectFlushesBothEnds(t *testing.T) {
 	testenv.CheckLeaks(t)
 	for name, end := range map[string]func(client, server *rdmacm.Conn) (other *rdmacm.Conn){
-		"the client disconnects": func(c, s *rdmacm.Conn) *rdmacm.Conn { check(c.Disconnect(limited(t))); return s },
-		"the server disconnects": func(c, s *rdmacm.Conn) *rdmacm.Conn { check(s.Disconnect(limited(t))); return c },
-		"the client closes":      func(c, s *rdmacm.Conn) *rdmacm.Conn { check(c.Close()); return s },
-		"the server closes":      func(c, s *rdmacm.Conn) *rdmacm.Conn { check(s.Close()); return c },
+		"the client disconnects": func(c, s *rdmacm.Conn) *rdmacm.Conn { check.OK(t, c.Disconnect(limited(t))); return s },
+		"the server disconnects": func(c, s *rdmacm.Conn) *rdmacm.Conn { check.OK(t, s.Disconnect(limited(t))); return c },
+		"the client closes":      func(c, s *rdmacm.Conn) *rdmacm.Conn { check.OK(t, c.Close()); return s },
+		"the server closes":      func(c, s *rdmacm.Conn) *rdmacm.Conn { check.OK(t, s.Close()); return c },
 	} {
 		client, server := pair(t)
 		receive(client.QP(), 1)
@@ -58,7 +59,7 @@ func TestDisconnectFlushesBothEnds(t *testing.T) {
 		if done := next(other.CQ()); done.Status != work.Flushed {
 			t.Errorf("%s: the receive ended with %v", name, done.Status)
 		}
-		check(other.Disconnect(limited(t)))
+		check.OK(t, other.Disconnect(limited(t)))
 	}
 }
 
@@ -67,30 +68,31 @@ func TestOwnQPAndAPDKeptAcrossConnections(t *testing.T) {
 	l, config := listenAcross(t, rdmacm.Config{})
 	var pd *uverbs.PD
 	for range 2 {
-		client := must(rdmacm.Resolve(limited(t), l.Addr().String(), config))
+		client := check.Must(rdmacm.Resolve(limited(t), l.Addr().String(), config))
 		if pd == nil {
 			closing(t, client.Hold())
-			pd = must(client.Context().AllocPD())
+			pd = check.Must(client.Context().AllocPD())
 		}
-		cq := must(client.Context().CreateCQ(uverbs.CQConfig{}))
-		qp := must(pd.CreateQP(uverbs.QPConfig{SendCQ: cq}))
-		check(client.Attach(qp))
+		cq := check.Must(client.Context().CreateCQ(uverbs.CQConfig{}))
+		qp := check.Must(pd.CreateQP(uverbs.QPConfig{SendCQ: cq}))
+		check.OK(t, client.Attach(qp))
 		early := receive(qp, 1)
 		connected := background(func() (bool, error) { return true, client.Connect(limited(t), []byte("who")) })
 
-		server := must(l.Request(limited(t)))
+		server := check.Must(l.Request(limited(t)))
 		if !bytes.Equal(server.PeerData(), padded("who", rdmacm.MaxConnectData)) {
 			t.Errorf("the request says %q", server.PeerData())
 		}
-		check(server.CreateQP(uverbs.QPConfig{InlineSize: 1}))
-		check(server.Accept(limited(t), nil))
-		must(connected())
+		check.OK(t, server.CreateQP(uverbs.QPConfig{InlineSize: 1}))
+		check.OK(t, server.Accept(limited(t), nil))
+		check.Must(connected())
 		post(server.QP(), work.Send{Op: work.OpSend, Inline: []byte{7}})
-		if succeed(cq); early.Bytes()[0] != 7 {
+		succeed(cq)
+		if early.Bytes()[0] != 7 {
 			t.Error("the receive posted before Connect got nothing")
 		}
-		check(errors.Join(client.Close(), server.Close()))
-		if attr := must(qp.Query()); attr.State != uverbs.StateError {
+		check.OK(t, errors.Join(client.Close(), server.Close()))
+		if attr := check.Must(qp.Query()); attr.State != uverbs.StateError {
 			t.Errorf("Close left the queue pair in %v", attr.State)
 		}
 	}
@@ -98,11 +100,11 @@ func TestOwnQPAndAPDKeptAcrossConnections(t *testing.T) {
 
 func TestSettingsReachTheQueuePairs(t *testing.T) {
 	l, config := listenAcross(t, rdmacm.Config{ReadDepth: 4, Retries: 2, RNRRetries: 4, ACKTimeout: time.Second})
-	config.TOS, config.ReadDepth, config.Retries, config.RNRRetries, config.ACKTimeout = 0x68, 255, 5, -1, 60*time.Millisecond
+	config = rdmacm.Config{Source: config.Source, TOS: 0x68, ReadDepth: 255, Retries: 5, RNRRetries: -1, ACKTimeout: 60 * time.Millisecond}
 	type seen struct{ tos, timeout, retries, rnrRetries, rnrTimer, initiator, responder uint8 }
 	expect := func(c *rdmacm.Conn, want seen) {
 		t.Helper()
-		a := must(c.QP().Query())
+		a := check.Must(c.QP().Query())
 		got := seen{a.Path.TrafficClass, a.Timeout, a.Retries, a.RNRRetries, a.RNRTimer, a.InitiatorDepth, a.ResponderResources}
 		if got != want || c.ReadDepth() != int(want.initiator) {
 			t.Errorf("got %+v and a ReadDepth of %d, want %+v", got, c.ReadDepth(), want)
@@ -134,16 +136,16 @@ func TestBothEndsTakeTheSmallerMTU(t *testing.T) {
 		l, config := listenAcross(t, rdmacm.Config{Data: make([]byte, rdmacm.MaxAcceptData-7)})
 		dialed := dialing(limited(t), l.Addr().String(), config)
 		_, err := l.Accept(limited(t))
-		wantError(t, err, syscall.EMSGSIZE, "smaller MTU")
+		check.Is(t, err, syscall.EMSGSIZE, "smaller MTU")
 		_, err = dialed()
-		wantError(t, err, syscall.ECONNREFUSED, "")
+		check.Is(t, err, syscall.ECONNREFUSED)
 	})
 }
 
 func TestListenerGetsItsPortBackWhileConnectionsLast(t *testing.T) {
 	l, config := listenAcross(t, rdmacm.Config{})
 	client, server := connect(t, l, l.Addr().String(), config)
-	check(l.Close())
+	check.OK(t, l.Close())
 	connect(t, listen(t, l.Addr().String(), rdmacm.Config{}), l.Addr().String(), config)
 	exercise(client.QP(), server.QP())
 }
@@ -159,7 +161,7 @@ func TestReuseAddr(t *testing.T) {
 	}
 	config.ReuseAddr = false
 	_, err := rdmacm.Dial(limited(t), first.Addr().String(), config)
-	wantError(t, err, syscall.EADDRINUSE, "bind")
+	check.Is(t, err, syscall.EADDRINUSE, "bind")
 }
 
 func TestManyConnectionsShareOneContextAndNoGoroutines(t *testing.T) {
@@ -170,38 +172,38 @@ func TestManyConnectionsShareOneContextAndNoGoroutines(t *testing.T) {
 	}
 	l, config := listenAcross(t, rdmacm.Config{})
 	client, server := connect(t, l, l.Addr().String(), config)
-	goroutines, files := runtime.NumGoroutine(), len(must(os.ReadDir("/proc/self/fd")))
+	goroutines, files := runtime.NumGoroutine(), len(check.Must(os.ReadDir("/proc/self/fd")))
 	// With one CQ and PD a side, whatever else grows is the package's.
 	attach := func(c, first *rdmacm.Conn) error {
 		if c.Context() != first.Context() {
 			return errors.New("the connection has a context of its own")
 		}
-		return c.Attach(must(first.PD().CreateQP(uverbs.QPConfig{SendCQ: first.CQ(), SendDepth: 1, RecvDepth: 1})))
+		return c.Attach(check.Must(first.PD().CreateQP(uverbs.QPConfig{SendCQ: first.CQ(), SendDepth: 1, RecvDepth: 1})))
 	}
 	ctx := limited(t)
 	clients, servers := make([]*rdmacm.Conn, count), make([]*rdmacm.Conn, count)
 	var running sync.WaitGroup
 	for i := range count {
 		running.Go(func() {
-			clients[i] = must(rdmacm.Resolve(ctx, l.Addr().String(), config))
-			check(errors.Join(attach(clients[i], client), clients[i].Connect(ctx, nil)))
+			clients[i] = check.Must(rdmacm.Resolve(ctx, l.Addr().String(), config))
+			check.Must(0, errors.Join(attach(clients[i], client), clients[i].Connect(ctx, nil)))
 		})
 		running.Go(func() {
-			servers[i] = must(l.Request(ctx))
-			check(errors.Join(attach(servers[i], server), servers[i].Accept(ctx, nil)))
+			servers[i] = check.Must(l.Request(ctx))
+			check.Must(0, errors.Join(attach(servers[i], server), servers[i].Accept(ctx, nil)))
 		})
 	}
 	running.Wait()
-	testenv.Eventually(t, "the goroutines to end", func() bool { return runtime.NumGoroutine() <= goroutines })
-	if now := len(must(os.ReadDir("/proc/self/fd"))); now != files {
+	check.Eventually(t, "the goroutines to end", func() bool { return runtime.NumGoroutine() <= goroutines })
+	if now := len(check.Must(os.ReadDir("/proc/self/fd"))); now != files {
 		t.Errorf("%d descriptors became %d", files, now)
 	}
 	for _, c := range clients {
-		check(c.Close())
+		check.OK(t, c.Close())
 	}
 	for _, c := range servers {
 		wantEnd(t, c, rdmacm.ErrDisconnected)
-		check(c.Close())
+		check.OK(t, c.Close())
 	}
 }
 
@@ -209,35 +211,35 @@ func TestMisuse(t *testing.T) {
 	testenv.CheckLeaks(t)
 	ctx := limited(t)
 	client, server := pair(t)
-	wantError(t, client.Connect(ctx, nil), syscall.EISCONN, "")
-	wantError(t, client.Accept(ctx, nil), nil, "call Connect")
-	wantError(t, server.Connect(ctx, nil), nil, "call Accept")
-	wantError(t, server.Reject(nil), nil, "no waiting request")
-	wantError(t, client.CreateQP(uverbs.QPConfig{}), nil, "has one already")
+	check.Is(t, client.Connect(ctx, nil), syscall.EISCONN)
+	check.Says(t, client.Accept(ctx, nil), "call Connect")
+	check.Says(t, server.Connect(ctx, nil), "call Accept")
+	check.Says(t, server.Reject(nil), "no waiting request")
+	check.Says(t, client.CreateQP(uverbs.QPConfig{}), "has one already")
 	exercise(client.QP(), server.QP())
 
-	c := must(rdmacm.Resolve(ctx, server.LocalAddr().String(), rdmacm.Config{Source: client.LocalAddr().Addr()}))
-	wantError(t, c.Connect(ctx, nil), nil, "no queue pair")
-	wantError(t, c.Connect(ctx, make([]byte, 57)), syscall.EMSGSIZE, "57 bytes")
-	wantError(t, c.Disconnect(ctx), nil, "not established")
-	wantError(t, c.Attach(server.QP()), nil, "this connection's Context")
-	wantError(t, c.Attach(must(client.PD().CreateQP(uverbs.QPConfig{Type: uverbs.UD, SendCQ: client.CQ()}))), nil, "needs RC")
-	wantError(t, c.CreateQP(uverbs.QPConfig{SendCQ: client.CQ()}), nil, "call Attach")
-	check(errors.Join(c.Close(), c.Close()))
+	c := check.Must(rdmacm.Resolve(ctx, server.LocalAddr().String(), rdmacm.Config{Source: client.LocalAddr().Addr()}))
+	check.Says(t, c.Connect(ctx, nil), "no queue pair")
+	check.Is(t, c.Connect(ctx, make([]byte, 57)), syscall.EMSGSIZE, "57 bytes")
+	check.Says(t, c.Disconnect(ctx), "not established")
+	check.Says(t, c.Attach(server.QP()), "this connection's Context")
+	check.Says(t, c.Attach(check.Must(client.PD().CreateQP(uverbs.QPConfig{Type: uverbs.UD, SendCQ: client.CQ()}))), "needs RC")
+	check.Says(t, c.CreateQP(uverbs.QPConfig{SendCQ: client.CQ()}), "call Attach")
+	check.OK(t, errors.Join(c.Close(), c.Close()))
 	for _, err := range []error{c.Err(), c.Connect(ctx, nil), c.Disconnect(ctx), c.CreateQP(uverbs.QPConfig{})} {
-		wantError(t, err, net.ErrClosed, "")
+		check.Is(t, err, net.ErrClosed)
 	}
 }
 
 func TestSharedReceiveQueue(t *testing.T) {
 	l, config := listenAcross(t, rdmacm.Config{})
 	dialed := dialing(limited(t), l.Addr().String(), config)
-	server := closing(t, must(l.Request(limited(t))))
-	pd, cq := must(server.Context().AllocPD()), must(server.Context().CreateCQ(uverbs.CQConfig{}))
-	srq := must(pd.CreateSRQ(uverbs.SRQConfig{Depth: 1}))
-	must(srq.PostRecv([]work.Recv{{ID: 7}}))
-	check(errors.Join(server.Attach(must(pd.CreateQP(uverbs.QPConfig{SendCQ: cq, SRQ: srq}))), server.Accept(limited(t), nil)))
-	post(closing(t, must(dialed())).QP(), work.Send{Op: work.OpSend})
+	server := closing(t, check.Must(l.Request(limited(t))))
+	pd, cq := check.Must(server.Context().AllocPD()), check.Must(server.Context().CreateCQ(uverbs.CQConfig{}))
+	srq := check.Must(pd.CreateSRQ(uverbs.SRQConfig{Depth: 1}))
+	check.Must(srq.PostRecv([]work.Recv{{ID: 7}}))
+	check.OK(t, errors.Join(server.Attach(check.Must(pd.CreateQP(uverbs.QPConfig{SendCQ: cq, SRQ: srq}))), server.Accept(limited(t), nil)))
+	post(closing(t, check.Must(dialed())).QP(), work.Send{Op: work.OpSend})
 	if done := succeed(cq); done.ID != 7 {
 		t.Errorf("got %+v", done)
 	}

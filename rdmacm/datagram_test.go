@@ -6,6 +6,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/testenv"
 	"github.com/goverbs/goverbs/uverbs"
@@ -13,10 +14,10 @@ import (
 )
 
 func sendTo(c *rdmacm.Conn, dest rdmacm.Dest, text string) {
-	ah, outbox := must(c.PD().CreateAH(dest.Path)), must(c.PD().Alloc(len(text), 0))
+	ah, outbox := check.Must(c.PD().CreateAH(dest.Path)), check.Must(c.PD().Alloc(len(text), 0))
 	copy(outbox.Bytes(), text)
 	post(c.QP(), work.Send{Op: work.OpSend, Local: whole(outbox), Dest: ah.Dest(dest.QPN, dest.QKey)})
-	check(errors.Join(ah.Close(), outbox.Close()))
+	check.Must(0, errors.Join(ah.Close(), outbox.Close()))
 }
 
 func TestUDPPortSpace(t *testing.T) {
@@ -38,7 +39,7 @@ func TestUDPPortSpace(t *testing.T) {
 	}
 
 	dialed := dialing(limited(t), l.Addr().String(), config)
-	check(must(l.Request(limited(t))).Reject([]byte("no")))
+	check.OK(t, check.Must(l.Request(limited(t))).Reject([]byte("no")))
 	if _, err := dialed(); !bytes.Equal(wantRejection(t, err, rdmacm.RejectApplication), padded("no", 136)) {
 		t.Errorf("the data of %v is wrong", err)
 	}

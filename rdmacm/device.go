@@ -68,7 +68,8 @@ func (h *hold) Close() error {
 		return nil
 	}
 	h.released = true
-	if h.holds--; h.holds > 0 {
+	h.holds--
+	if h.holds > 0 {
 		return nil
 	}
 	delete(devices.open, h.index)

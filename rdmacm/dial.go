@@ -122,9 +122,9 @@ func resolve(ctx context.Context, target netip.AddrPort, config *Config, deadlin
 	}
 	ctx, cancel := context.WithDeadline(ctx, deadline)
 	defer cancel()
-	err = persist(ctx, channel, stepResolveAddr, func() error { return id.ResolveAddr(source, target, config.ResolveTimeout) })
+	err = retryResolve(ctx, channel, stepResolveAddr, func() error { return id.ResolveAddr(source, target, config.ResolveTimeout) })
 	if err == nil && !target.Addr().IsMulticast() {
-		err = persist(ctx, channel, stepResolveRoute, func() error { return id.ResolveRoute(config.ResolveTimeout) })
+		err = retryResolve(ctx, channel, stepResolveRoute, func() error { return id.ResolveRoute(config.ResolveTimeout) })
 	}
 	if err != nil {
 		return nil, err
@@ -137,9 +137,9 @@ func resolve(ctx context.Context, target netip.AddrPort, config *Config, deadlin
 	return c, err
 }
 
-// persist starts a resolution again for as long as it times out, since a cold
+// retryResolve starts a resolution again for as long as it times out, since a cold
 // neighbour cache may take longer than one attempt is given.
-func persist(ctx context.Context, channel *Channel, s step, start func() error) error {
+func retryResolve(ctx context.Context, channel *Channel, s step, start func() error) error {
 	for {
 		if err := start(); err != nil {
 			return err

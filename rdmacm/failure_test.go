@@ -15,6 +15,7 @@ import (
 	"time"
 
 	kerneltrace "github.com/goverbs/goverbs/internal/kernel/trace"
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/testenv"
 	"github.com/goverbs/goverbs/uverbs"
@@ -72,11 +73,14 @@ func TestDialFailsAtEachStepWithoutLeaks(t *testing.T) {
 				accepted := background(func() (*rdmacm.Conn, error) { return l.Accept(t.Context()) })
 				t.Cleanup(func() {
 					_, err := accepted()
-					wantError(t, err, context.Canceled, "")
+					check.Is(t, err, context.Canceled)
 				})
 			}
 			_, err := rdmacm.Dial(limited(t), c.address, c.config)
-			wantError(t, err, c.want, c.text)
+			check.Says(t, err, c.text)
+			if c.want != nil {
+				check.Is(t, err, c.want)
+			}
 		})
 	}
 }
@@ -88,7 +92,7 @@ func TestDialCancelledAtEachCommandLeaksNothing(t *testing.T) {
 		ctx, cancel := context.WithCancel(limited(t))
 		trace(t, "rdma_cm "+command, cancel)
 		_, err := rdmacm.Dial(ctx, l.Addr().String(), config)
-		wantError(t, err, context.Canceled, "")
+		check.Is(t, err, context.Canceled)
 		cancel()
 	}
 	// Accept passes over the request that was given up.
@@ -103,13 +107,13 @@ func TestResolutionIsRetriedWithinTheDeadline(t *testing.T) {
 	trace(t, "rdma_cm RESOLVE_ADDR", func() { attempts.Add(1) })
 	config := rdmacm.Config{Source: a.IPv4, ResolveTimeout: 2 * time.Millisecond}
 	_, err := rdmacm.Resolve(within(t, 300*time.Millisecond), nobody, config)
-	wantError(t, err, context.DeadlineExceeded, "")
+	check.Is(t, err, context.DeadlineExceeded)
 
 	// This neighbour is not in the cache, and answers late.
 	slow := testenv.NewNamespace(t)
 	testenv.Impair(t, testenv.Faults{Delay: 200 * time.Millisecond})
 	attempts.Store(0)
-	closing(t, must(rdmacm.Resolve(limited(t), at(slow.IPv4, 1), config)))
+	closing(t, check.Must(rdmacm.Resolve(limited(t), at(slow.IPv4, 1), config)))
 	if attempts.Load() < 2 {
 		t.Errorf("it took %d attempts", attempts.Load())
 	}
@@ -120,14 +124,14 @@ func TestSilentPeer(t *testing.T) {
 	l, config := listenAcross(t, rdmacm.Config{})
 	config.EventTimeout = 50 * time.Millisecond
 	_, err := rdmacm.Dial(limited(t), l.Addr().String(), config)
-	wantError(t, err, context.DeadlineExceeded, "event timeout of 50ms")
+	check.Is(t, err, context.DeadlineExceeded, "event timeout of 50ms")
 
 	config.EventTimeout = 0
-	client := must(rdmacm.Resolve(limited(t), l.Addr().String(), config))
-	check(client.CreateQP(uverbs.QPConfig{}))
+	client := check.Must(rdmacm.Resolve(limited(t), l.Addr().String(), config))
+	check.OK(t, client.CreateQP(uverbs.QPConfig{}))
 	trace(t, "rdma_cm CONNECT", func() { go client.Close() })
-	wantError(t, client.Connect(limited(t), nil), net.ErrClosed, "")
-	check(client.Close())
+	check.Is(t, client.Connect(limited(t), nil), net.ErrClosed)
+	check.OK(t, client.Close())
 }
 
 func TestSilentDialerHoldsUpNoOther(t *testing.T) {
@@ -138,27 +142,27 @@ func TestSilentDialerHoldsUpNoOther(t *testing.T) {
 
 	// An id confirms a connection only when it is told to.
 	channel := closing(t, rdmacm.NewChannel())
-	silent := must(channel.NewID(rdmacm.TCP))
+	silent := check.Must(channel.NewID(rdmacm.TCP))
 	await := func(want rdmacm.EventType) {
-		if event := must(channel.Next(limited(t))); event.Type != want {
+		if event := check.Must(channel.Next(limited(t))); event.Type != want {
 			t.Fatalf("got %v, want %v: %v", event.Type, want, event.Err)
 		}
 	}
-	check(silent.ResolveAddr(netip.AddrPortFrom(config.Source, 0), l.Addr(), 10*time.Second))
+	check.OK(t, silent.ResolveAddr(netip.AddrPortFrom(config.Source, 0), l.Addr(), 10*time.Second))
 	await(rdmacm.EventAddrResolved)
-	check(silent.ResolveRoute(10 * time.Second))
+	check.OK(t, silent.ResolveRoute(10*time.Second))
 	await(rdmacm.EventRouteResolved)
-	check(silent.Connect(rdmacm.ConnParam{QPN: 0xabcd}))
+	check.OK(t, silent.Connect(rdmacm.ConnParam{QPN: 0xabcd}))
 	await(rdmacm.EventConnectResponse)
 
-	client := closing(t, must(rdmacm.Dial(limited(t), l.Addr().String(), config)))
-	exercise(client.QP(), closing(t, must(accepted())).QP())
+	client := closing(t, check.Must(rdmacm.Dial(limited(t), l.Addr().String(), config)))
+	exercise(client.QP(), closing(t, check.Must(accepted())).QP())
 
 	accepted = background(func() (*rdmacm.Conn, error) { return l.Accept(limited(t)) })
-	check(silent.Establish())
+	check.OK(t, silent.Establish())
 	local, _, err := silent.Addrs()
-	check(err)
-	if late := closing(t, must(accepted())); late.RemoteAddr() != local || requests.Load() != 2 {
+	check.OK(t, err)
+	if late := closing(t, check.Must(accepted())); late.RemoteAddr() != local || requests.Load() != 2 {
 		t.Errorf("after %d requests the late connection is from %v, want %v", requests.Load(), late.RemoteAddr(), local)
 	}
 }
@@ -170,16 +174,16 @@ func TestReject(t *testing.T) {
 	why := strings.Repeat("r", rdmacm.MaxRejectData)
 
 	dialed := dialing(limited(t), l.Addr().String(), config)
-	request := must(l.Request(limited(t)))
-	wantError(t, request.Reject([]byte(why+"!")), syscall.EMSGSIZE, "149 bytes")
-	check(request.Reject([]byte(why)))
+	request := check.Must(l.Request(limited(t)))
+	check.Is(t, request.Reject([]byte(why+"!")), syscall.EMSGSIZE, "149 bytes")
+	check.OK(t, request.Reject([]byte(why)))
 	if _, err := dialed(); string(wantRejection(t, err, rdmacm.RejectApplication)) != why {
 		t.Errorf("the data of %v is wrong", err)
 	}
 
 	dialed = dialing(limited(t), l.Addr().String(), config)
 	_, err := l.Accept(limited(t))
-	wantError(t, err, refusal, "")
+	check.Is(t, err, refusal)
 	_, err = dialed()
 	wantRejection(t, err, rdmacm.RejectApplication)
 }
@@ -199,14 +203,14 @@ func TestBacklog(t *testing.T) {
 	}
 	for range 2 {
 		_, err := l.Accept(within(t, 0))
-		wantError(t, err, context.DeadlineExceeded, "")
+		check.Is(t, err, context.DeadlineExceeded)
 	}
-	check(must(l.Request(limited(t))).Close()) // still there
-	check(l.Close())
+	check.OK(t, check.Must(l.Request(limited(t))).Close()) // still there
+	check.OK(t, l.Close())
 	wantRejection(t, <-failures, rdmacm.RejectApplication)
 	wantRejection(t, <-failures, rdmacm.RejectApplication)
 	_, err := l.Accept(limited(t))
-	wantError(t, err, net.ErrClosed, "")
+	check.Is(t, err, net.ErrClosed)
 }
 
 func TestDisconnectOutlastsALostMessage(t *testing.T) {
@@ -215,10 +219,10 @@ func TestDisconnectOutlastsALostMessage(t *testing.T) {
 	}
 	client, server := pair(t)
 	loss := testenv.Impair(t, testenv.Faults{LossPercent: 100})
-	wantError(t, client.Disconnect(within(t, 50*time.Millisecond)), context.DeadlineExceeded, "")
-	testenv.Eventually(t, "the loss", func() bool { return loss.Dropped() > 0 })
+	check.Is(t, client.Disconnect(within(t, 50*time.Millisecond)), context.DeadlineExceeded)
+	check.Eventually(t, "the loss", func() bool { return loss.Dropped() > 0 })
 	loss.Clear()
-	check(client.Disconnect(limited(t)))
+	check.OK(t, client.Disconnect(limited(t)))
 	wantEnd(t, server, rdmacm.ErrDisconnected)
 }
 
@@ -233,11 +237,11 @@ func TestDeviceRemoval(t *testing.T) {
 	receive(server.QP(), 1)
 
 	// The removal finishes although nothing has been closed.
-	check(<-device.Remove(t))
+	check.OK(t, <-device.Remove(t))
 	wantEnd(t, server, uverbs.ErrDeviceRemoved)
 	for range 2 {
 		_, err := bound.Accept(limited(t))
-		wantError(t, err, uverbs.ErrDeviceRemoved, "")
+		check.Is(t, err, uverbs.ErrDeviceRemoved)
 	}
 	client, server := connect(t, wildcard, at(a.IPv4, wildcard.Addr().Port()), config)
 	exercise(client.QP(), server.QP())
@@ -248,7 +252,7 @@ func TestDeviceRemovalUnderWaitingRequests(t *testing.T) {
 	testenv.CheckLeaks(t)
 	a, _ := testenv.Devices()
 	device := testenv.AddDevice(t)
-	remove := sync.OnceFunc(func() { check(<-device.Remove(t)) })
+	remove := sync.OnceFunc(func() { check.OK(t, <-device.Remove(t)) })
 	l := listen(t, ":0", rdmacm.Config{Prepare: func(*rdmacm.Conn) error { remove(); return nil }})
 	config := rdmacm.Config{Source: a.IPv4}
 
@@ -267,13 +271,13 @@ func TestDeviceRemovalUnderWaitingRequests(t *testing.T) {
 	}
 	defer giveUp()
 	const eventsPerDial = 3 // the address, the route and the request
-	testenv.Eventually(t, "the requests", func() bool { return arrived.Load() == 3*eventsPerDial })
-	held := closing(t, must(l.Request(ctx)))
-	check(held.CreateQP(uverbs.QPConfig{}))
+	check.Eventually(t, "the requests", func() bool { return arrived.Load() == 3*eventsPerDial })
+	held := closing(t, check.Must(l.Request(ctx)))
+	check.OK(t, held.CreateQP(uverbs.QPConfig{}))
 
 	client, server := connect(t, l, at(a.IPv4, l.Addr().Port()), config)
 	exercise(client.QP(), server.QP())
-	wantError(t, held.Accept(ctx, nil), uverbs.ErrDeviceRemoved, "")
+	check.Is(t, held.Accept(ctx, nil), uverbs.ErrDeviceRemoved)
 }
 
 // dropper changes its credentials twice, with connections in every stage.
@@ -281,7 +285,7 @@ var dropper = testenv.NewRole("dropper", func([]string) error {
 	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
 	defer cancel()
 	a, b := testenv.Devices()
-	l := must(rdmacm.Listen(ctx, at(b.IPv4, 80), rdmacm.Config{}))
+	l := check.Must(rdmacm.Listen(ctx, at(b.IPv4, 80), rdmacm.Config{}))
 	var moved atomic.Int32
 	kerneltrace.Set(func(line string) {
 		if strings.HasPrefix(line, "rdma_cm MIGRATE_ID") {
@@ -296,19 +300,19 @@ var dropper = testenv.NewRole("dropper", func([]string) error {
 		func() error { return syscall.Setuid(65534) },
 	} {
 		dialed := dial()
-		oldServer, oldClient := must(l.Accept(ctx)), must(dialed())
+		oldServer, oldClient := check.Must(l.Accept(ctx)), check.Must(dialed())
 		dialed = dial()
-		pending := must(l.Request(ctx))
+		pending := check.Must(l.Request(ctx))
 
-		check(change())
+		check.Must(0, change())
 
-		check(errors.Join(pending.CreateQP(uverbs.QPConfig{}), pending.Accept(ctx, nil)))
-		exercise(must(dialed()).QP(), pending.QP())
+		check.Must(0, errors.Join(pending.CreateQP(uverbs.QPConfig{}), pending.Accept(ctx, nil)))
+		exercise(check.Must(dialed()).QP(), pending.QP())
 		exercise(oldClient.QP(), oldServer.QP())
-		check(oldClient.Disconnect(ctx))
+		check.Must(0, oldClient.Disconnect(ctx))
 		<-oldServer.Done()
 		dialed = dial()
-		exercise(must(l.Accept(ctx)).QP(), must(dialed()).QP())
+		exercise(check.Must(l.Accept(ctx)).QP(), check.Must(dialed()).QP())
 		if moved.Swap(0) == 0 {
 			return errors.New("the kernel never refused the old file")
 		}

@@ -44,7 +44,7 @@ func (c *Conn) Accept(ctx context.Context, data []byte) error {
 // Reject refuses a request, with private data, and closes the Conn. If the
 // data is oversized it does neither.
 func (c *Conn) Reject(data []byte) error {
-	if !c.passive || locked(c, &c.stage) == stageEstablished {
+	if !c.passive || readField(c, &c.stage) == stageEstablished {
 		return c.opError("reject", errors.New("this is no waiting request"))
 	}
 	err := c.id.Reject(data)
@@ -68,7 +68,7 @@ func (c *Conn) handshake(ctx context.Context, data []byte, side func(context.Con
 		err = side(ctx, qp, c.offer(qp, data))
 	}
 	c.mu.Lock()
-	if closed := c.usable(); closed != nil {
+	if closed := c.usableLocked(); closed != nil {
 		err = closed
 	} else if err == nil {
 		c.stage = stageEstablished
@@ -86,7 +86,7 @@ func (c *Conn) handshake(ctx context.Context, data []byte, side func(context.Con
 func (c *Conn) beginHandshake() (*uverbs.QP, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if err := c.usable(); err != nil {
+	if err := c.usableLocked(); err != nil {
 		return nil, err
 	}
 	if c.stage != stageNew {

@@ -5,10 +5,10 @@ import (
 	"context"
 	"errors"
 	"net/netip"
-	"strings"
 	"testing"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/testenv"
 	"github.com/goverbs/goverbs/uverbs"
@@ -17,29 +17,11 @@ import (
 
 func TestMain(m *testing.M) { testenv.Main(m) }
 
-func must[T any](value T, err error) T {
-	check(err)
-	return value
-}
-
-func check(err error) {
-	if err != nil {
-		panic(err)
-	}
-}
-
 // slow marks a test that is about the kernel rather than about goroutines, and
 // so isn't worth its time under the race detector.
 func slow(t *testing.T) {
 	if testing.Short() {
 		t.Skip("it is slow")
-	}
-}
-
-func wantError(t *testing.T, err, want error, text string) {
-	t.Helper()
-	if err == nil || want != nil && !errors.Is(err, want) || !strings.Contains(err.Error(), text) {
-		t.Errorf("got %v; want %v with %q", err, want, text)
 	}
 }
 
@@ -64,7 +46,7 @@ func closing[T interface{ Close() error }](t testing.TB, object T) T {
 func at(ip netip.Addr, port uint16) string { return netip.AddrPortFrom(ip, port).String() }
 
 func listen(t testing.TB, address string, config rdmacm.Config) *rdmacm.Listener {
-	return closing(t, must(rdmacm.Listen(t.Context(), address, config)))
+	return closing(t, check.Must(rdmacm.Listen(t.Context(), address, config)))
 }
 
 // listenAcross listens on the second device, and returns the settings that
@@ -101,7 +83,7 @@ func connect(t testing.TB, l *rdmacm.Listener, address string, config rdmacm.Con
 	if err != nil {
 		t.Fatal(err)
 	}
-	return closing(t, client), closing(t, must(accepted()))
+	return closing(t, client), closing(t, check.Must(accepted()))
 }
 
 func pair(t testing.TB) (client, server *rdmacm.Conn) {
@@ -114,27 +96,27 @@ func next(cq *uverbs.CQ) work.Completion {
 	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
 	defer cancel()
 	var done [1]work.Completion
-	must(cq.Wait(ctx, done[:]))
+	check.Must(cq.Wait(ctx, done[:]))
 	return done[0]
 }
 
 func succeed(cq *uverbs.CQ) work.Completion {
 	done := next(cq)
-	check(done.Err())
+	check.Must(0, done.Err())
 	return done
 }
 
 func whole(mr *uverbs.MR) []work.Local { return []work.Local{mr.Local(0, mr.Len())} }
 
 func receive(qp *uverbs.QP, size int) *uverbs.MR {
-	mr := must(qp.PD().Alloc(size, uverbs.LocalWrite|uverbs.RemoteRead))
-	must(qp.PostRecv([]work.Recv{{Local: whole(mr)}}))
+	mr := check.Must(qp.PD().Alloc(size, uverbs.LocalWrite|uverbs.RemoteRead))
+	check.Must(qp.PostRecv([]work.Recv{{Local: whole(mr)}}))
 	return mr
 }
 
 func post(qp *uverbs.QP, request work.Send) {
 	request.Flags = work.Signaled
-	must(qp.PostSend([]work.Send{request}))
+	check.Must(qp.PostSend([]work.Send{request}))
 	succeed(qp.Config().SendCQ)
 }
 
@@ -142,7 +124,7 @@ func post(qp *uverbs.QP, request work.Send) {
 func exercise(a, b *uverbs.QP) {
 	want := bytes.Repeat([]byte("goverbs"), 1500)
 	for from, to := range map[*uverbs.QP]*uverbs.QP{a: b, b: a} {
-		inbox, outbox := receive(to, len(want)), must(from.PD().Alloc(len(want), uverbs.LocalWrite))
+		inbox, outbox := receive(to, len(want)), check.Must(from.PD().Alloc(len(want), uverbs.LocalWrite))
 		copy(outbox.Bytes(), want)
 		post(from, work.Send{Op: work.OpSend, Local: whole(outbox)})
 		succeed(to.Config().RecvCQ)
@@ -151,7 +133,7 @@ func exercise(a, b *uverbs.QP) {
 		if !bytes.Equal(outbox.Bytes(), want) {
 			panic("the data came back changed")
 		}
-		check(errors.Join(inbox.Close(), outbox.Close()))
+		check.Must(0, errors.Join(inbox.Close(), outbox.Close()))
 	}
 }
 
@@ -161,7 +143,7 @@ func wantEnd(t *testing.T, c *rdmacm.Conn, want error) {
 	case <-c.Done():
 	case <-limited(t).Done():
 	}
-	wantError(t, c.Err(), want, "")
+	check.Is(t, c.Err(), want)
 }
 
 // padded returns text as private data of that size arrives.

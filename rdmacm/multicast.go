@@ -49,12 +49,13 @@ func (c *Conn) join(ctx context.Context, group netip.Addr, sendOnly bool) (Dest,
 		return Dest{}, fmt.Errorf("it was left meanwhile: %w", net.ErrClosed)
 	}
 	if path := event.Dest.Path; event.Err == nil && !sendOnly {
-		if event.Err = c.qp.AttachMulticast(path.GID, path.LID); event.Err == nil {
+		event.Err = c.qp.AttachMulticast(path.GID, path.LID)
+		if event.Err == nil {
 			member.attached = &path
 		}
 	}
 	if event.Err != nil {
-		return Dest{}, errors.Join(event.Err, c.leave(group))
+		return Dest{}, errors.Join(event.Err, c.leaveLocked(group))
 	}
 	c.config.classify(&event.Dest.Path)
 	return event.Dest, nil
@@ -63,7 +64,7 @@ func (c *Conn) join(ctx context.Context, group netip.Addr, sendOnly bool) (Dest,
 func (c *Conn) beginJoin(group netip.Addr, sendOnly bool) (*membership, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	switch err := c.usable(); {
+	switch err := c.usableLocked(); {
 	case err != nil:
 		return nil, err
 	case c.config.PortSpace != UDP || c.stage != stageEstablished:
@@ -105,10 +106,10 @@ func (c *Conn) Leave(group netip.Addr) error {
 	if c.stage == stageClosed {
 		return c.opError("leave "+group.String()+" on", net.ErrClosed)
 	}
-	return c.opError("leave "+group.String()+" on", c.leave(group))
+	return c.opError("leave "+group.String()+" on", c.leaveLocked(group))
 }
 
-func (c *Conn) leave(group netip.Addr) (err error) {
+func (c *Conn) leaveLocked(group netip.Addr) (err error) {
 	member := c.groups[group]
 	if member == nil {
 		return fmt.Errorf("it was not joined: %w", syscall.EADDRNOTAVAIL)

@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/testenv"
 	"github.com/goverbs/goverbs/uverbs"
@@ -17,8 +18,8 @@ import (
 var group = netip.MustParseAddr("239.1.2.3")
 
 func member(t *testing.T, source netip.Addr) *rdmacm.Conn {
-	c := closing(t, must(rdmacm.Resolve(limited(t), at(group, 0), rdmacm.Config{PortSpace: rdmacm.UDP, Source: source})))
-	check(c.CreateQP(uverbs.QPConfig{}))
+	c := closing(t, check.Must(rdmacm.Resolve(limited(t), at(group, 0), rdmacm.Config{PortSpace: rdmacm.UDP, Source: source})))
+	check.OK(t, c.CreateQP(uverbs.QPConfig{}))
 	return c
 }
 
@@ -27,27 +28,27 @@ func TestJoinAndLeave(t *testing.T) {
 	a, _ := testenv.Devices()
 	ctx, c := limited(t), member(t, a.IPv4)
 	for range 2 {
-		dest := must(c.Join(ctx, group, false))
+		dest := check.Must(c.Join(ctx, group, false))
 		if dest.QPN != uverbs.MulticastQPN || dest.Path.GID.Addr() != group || dest.QKey != 0x01234567 {
 			t.Errorf("got %+v", dest)
 		}
 		_, err := c.Join(ctx, group, true)
-		wantError(t, err, syscall.EADDRINUSE, "")
-		check(c.Leave(group))
-		wantError(t, c.Leave(group), syscall.EADDRNOTAVAIL, "")
+		check.Is(t, err, syscall.EADDRINUSE)
+		check.OK(t, c.Leave(group))
+		check.Is(t, c.Leave(group), syscall.EADDRNOTAVAIL)
 	}
 	_, err := c.Join(ctx, a.IPv4, false)
-	wantError(t, err, nil, "no multicast address")
+	check.Says(t, err, "no multicast address")
 	_, err = c.Join(ctx, netip.MustParseAddr("ff0e::1"), false)
-	wantError(t, err, errors.ErrUnsupported, "IPv6")
-	must(c.Join(ctx, group, false)) // for Close to leave
+	check.Is(t, err, errors.ErrUnsupported, "IPv6")
+	check.Must(c.Join(ctx, group, false)) // for Close to leave
 }
 
 func TestMulticast(t *testing.T) {
 	a, b := testenv.Devices()
 	sender, receiver := member(t, a.IPv4), member(t, b.IPv4)
-	dest := must(sender.Join(limited(t), group, true))
-	must(receiver.Join(limited(t), group, false))
+	dest := check.Must(sender.Join(limited(t), group, true))
+	check.Must(receiver.Join(limited(t), group, false))
 	for range 10 {
 		inbox := receive(receiver.QP(), 100)
 		sendTo(sender, dest, "to all")
@@ -67,14 +68,16 @@ func TestMulticastWithMckey(t *testing.T) {
 		return testenv.Start(t, testenv.Command{Path: "stdbuf", Args: append([]string{"-oL", "mckey", "-m", group.String(), "-b", on.IPv4.String()}, args...)})
 	}
 	fromMckey, toMckey := group, group.Next()
-	beside, theirs, ours := mckey(fromMckey, b, "-C", "1"), mckey(toMckey, b, "-C", "3"), member(t, b.IPv4)
-	must(ours.Join(limited(t), fromMckey, false))
+	beside := mckey(fromMckey, b, "-C", "1")
+	theirs := mckey(toMckey, b, "-C", "3")
+	ours := member(t, b.IPv4)
+	check.Must(ours.Join(limited(t), fromMckey, false))
 	receive(ours.QP(), work.GRHSize+size)
 	beside.WaitFor("joined dgid")
 	theirs.WaitFor("joined dgid")
 
 	sender := member(t, a.IPv4)
-	dest := must(sender.Join(limited(t), toMckey, true))
+	dest := check.Must(sender.Join(limited(t), toMckey, true))
 	for range 3 {
 		sendTo(sender, dest, strings.Repeat("m", size))
 	}

@@ -1,6 +1,6 @@
 package rdmacm
 
-// A note is this package's own word to the peer, in the last bytes of the
+// A note is a message from this package to the peer, in the last bytes of the
 // private data of an accept or a reject: "GVCM", a version, the kind, a value
 // and a zero. It is sent only when needed, and other peers take it for padding.
 type note struct{ kind, value uint8 }

@@ -63,11 +63,11 @@ func (s PortSpace) qpType() uverbs.QPType {
 func (c *Conn) Attach(qp *uverbs.QP) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.opError("attach a queue pair to", c.attach(qp))
+	return c.opError("attach a queue pair to", c.attachLocked(qp))
 }
 
-func (c *Conn) attach(qp *uverbs.QP) error {
-	if err := c.vacant(); err != nil {
+func (c *Conn) attachLocked(qp *uverbs.QP) error {
+	if err := c.vacantLocked(); err != nil {
 		return err
 	}
 	want, states := c.config.PortSpace.qpType(), []uverbs.QPState{uverbs.StateInit}
@@ -92,8 +92,8 @@ func (c *Conn) attach(qp *uverbs.QP) error {
 	return nil
 }
 
-func (c *Conn) vacant() error {
-	if err := c.usable(); err != nil || c.qp == nil {
+func (c *Conn) vacantLocked() error {
+	if err := c.usableLocked(); err != nil || c.qp == nil {
 		return err
 	}
 	return errors.New("it has one already")
@@ -104,9 +104,9 @@ func (c *Conn) vacant() error {
 func (c *Conn) CreateQP(config uverbs.QPConfig) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	err := c.vacant()
+	err := c.vacantLocked()
 	if err == nil {
-		if err = c.createQP(config); err != nil {
+		if err = c.createQPLocked(config); err != nil {
 			err = errors.Join(err, c.closeOwned())
 			c.pd, c.cq = nil, nil
 		}
@@ -114,7 +114,7 @@ func (c *Conn) CreateQP(config uverbs.QPConfig) error {
 	return c.opError("create a queue pair for", err)
 }
 
-func (c *Conn) createQP(config uverbs.QPConfig) (err error) {
+func (c *Conn) createQPLocked(config uverbs.QPConfig) (err error) {
 	if config.SendCQ != nil || config.RecvCQ != nil || config.SRQ != nil {
 		return errors.New("to bring your own CQ or SRQ, make the queue pair yourself and call Attach")
 	}
@@ -131,10 +131,10 @@ func (c *Conn) createQP(config uverbs.QPConfig) (err error) {
 	if err != nil {
 		return err
 	}
-	return c.attach(qp)
+	return c.attachLocked(qp)
 }
 
-// closeOwned closes what createQP made. The queue pair goes with its PD.
+// closeOwned closes what CreateQP made. The queue pair goes with its PD.
 func (c *Conn) closeOwned() (err error) {
 	if c.pd != nil {
 		err = c.pd.Close()

@@ -8,6 +8,7 @@ import (
 	"strconv"
 	"testing"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/internal/testkit/peertools"
 	"github.com/goverbs/goverbs/rdmacm/stream"
 	"github.com/goverbs/goverbs/testenv"
@@ -16,9 +17,9 @@ import (
 // sink reads one connection to its end, and then closes it.
 var sink = testenv.NewRole("sink", func(args []string) error {
 	_, b := testenv.Devices()
-	l := must(stream.Listen(context.Background(), b.IPv4.String()+":0", stream.Config{BufferSize: must(strconv.Atoi(args[0]))}))
+	l := check.Must(stream.Listen(context.Background(), b.IPv4.String()+":0", stream.Config{BufferSize: check.Must(strconv.Atoi(args[0]))}))
 	fmt.Println("listening on", l.Addr().String())
-	c := must(l.Accept())
+	c := check.Must(l.Accept())
 	for buffer := make([]byte, 1<<20); ; {
 		if _, err := c.Read(buffer); errors.Is(err, io.EOF) {
 			return c.Close()
@@ -41,19 +42,19 @@ func BenchmarkLargeWrites(b *testing.B) { bulk(b, 1<<20, 4<<20) }
 
 func bulk(b *testing.B, size, buffer int) {
 	address := testenv.Start(b, testenv.Command{Role: sink, Args: []string{strconv.Itoa(buffer)}}).WaitFor("listening on ")
-	c := must(stream.Dial(b.Context(), address, across(stream.Config{BufferSize: buffer})))
+	c := check.Must(stream.Dial(b.Context(), address, across(stream.Config{BufferSize: buffer})))
 	defer c.Close()
 	data := random(size)
 	b.SetBytes(block)
 	b.ReportAllocs()
 	b.ResetTimer()
 	for left := b.N * block; left > 0; left -= size {
-		must(c.Write(data[:min(left, size)]))
+		check.Must(c.Write(data[:min(left, size)]))
 	}
 	if err := c.CloseWrite(); err != nil {
 		b.Fatal(err)
 	}
-	must(io.ReadAll(c))
+	check.Must(io.ReadAll(c))
 	b.StopTimer()
 	if b.N >= 100 {
 		peer := peertools.Bulk{Verb: "send", Size: size, Iters: b.N * block / size}.Theirs(b)

@@ -13,7 +13,8 @@ func (d *deadline) set(c *Conn, t time.Time) {
 		d.timer.Stop()
 		d.timer = nil
 	}
-	if d.expired = false; t.IsZero() {
+	d.expired = false
+	if t.IsZero() {
 		return
 	}
 	left := time.Until(t)

@@ -14,6 +14,7 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 	testpb "google.golang.org/grpc/interop/grpc_testing"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/rdmacm/stream"
 	"github.com/goverbs/goverbs/rpc"
 	"github.com/goverbs/goverbs/rpc/grpcbridge"
@@ -29,7 +30,7 @@ func TestHTTP(t *testing.T) {
 		t.Run(protocol, func(t *testing.T) {
 			testenv.CheckLeaks(t)
 			server := &httptest.Server{Listener: listen(t, stream.Config{}), EnableHTTP2: true, Config: &http.Server{
-				Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { must(w.Write(must(io.ReadAll(r.Body)))) }),
+				Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { check.Must(w.Write(check.Must(io.ReadAll(r.Body)))) }),
 			}}
 			defer server.Close()
 			secure := protocol == "HTTP/2.0"
@@ -49,8 +50,8 @@ func TestHTTP(t *testing.T) {
 			}
 			for _, size := range []int{0, 1, 300_000} {
 				body := random(size)
-				response := must(server.Client().Post(server.URL, "application/octet-stream", bytes.NewReader(body)))
-				got := must(io.ReadAll(response.Body))
+				response := check.Must(server.Client().Post(server.URL, "application/octet-stream", bytes.NewReader(body)))
+				got := check.Must(io.ReadAll(response.Body))
 				response.Body.Close()
 				if !bytes.Equal(got, body) || response.Proto != protocol || (response.TLS != nil) != secure {
 					t.Errorf("%d of %d bytes came back by %s", len(got), size, response.Proto)
@@ -90,14 +91,14 @@ func (echoService) UnaryCall(_ context.Context, in *testpb.SimpleRequest) (*test
 func TestUnaryGRPCOverTheBridge(t *testing.T) {
 	testenv.CheckLeaks(t)
 	a, b := testenv.Devices()
-	server := must(rpc.NewServer(rpc.Config{}))
+	server := check.Must(rpc.NewServer(rpc.Config{}))
 	defer server.Close()
 	testpb.RegisterTestServiceServer(grpcbridge.NewRegistrar(server, grpcbridge.ServerConfig{}), echoService{})
-	url := must(server.Listen(t.Context(), "rdma://"+b.IPv4.String()+":0")).URL()
+	url := check.Must(server.Listen(t.Context(), "rdma://"+b.IPv4.String()+":0")).URL()
 
-	client := must(rpc.Dial(t.Context(), url, rpc.Config{Client: rpc.ClientConfig{Source: a.IPv4.String()}}))
+	client := check.Must(rpc.Dial(t.Context(), url, rpc.Config{Client: rpc.ClientConfig{Source: a.IPv4.String()}}))
 	defer client.Close()
-	conn := must(grpcbridge.NewClientConn(client, grpcbridge.ClientConfig{}))
+	conn := check.Must(grpcbridge.NewClientConn(client, grpcbridge.ClientConfig{}))
 	defer conn.Close()
 	for _, size := range []int{1, 300_000} {
 		in := &testpb.SimpleRequest{Payload: &testpb.Payload{Body: random(size)}}
@@ -116,18 +117,18 @@ func TestStreamingGRPC(t *testing.T) {
 	go func() { _ = server.Serve(l) }()
 	defer server.Stop()
 
-	client := must(grpc.NewClient("passthrough:///"+l.Addr().String(),
+	client := check.Must(grpc.NewClient("passthrough:///"+l.Addr().String(),
 		grpc.WithContextDialer(dial), grpc.WithTransportCredentials(insecure.NewCredentials())))
 	defer client.Close()
-	call := must(testpb.NewTestServiceClient(client).FullDuplexCall(t.Context()))
+	call := check.Must(testpb.NewTestServiceClient(client).FullDuplexCall(t.Context()))
 	for size := 1; size < 1<<20; size *= 5 {
 		body := random(size)
-		wantError(t, "Send", call.Send(&testpb.StreamingOutputCallRequest{Payload: &testpb.Payload{Body: body}}), nil)
-		if !bytes.Equal(must(call.Recv()).GetPayload().GetBody(), body) {
+		check.OK(t, call.Send(&testpb.StreamingOutputCallRequest{Payload: &testpb.Payload{Body: body}}))
+		if !bytes.Equal(check.Must(call.Recv()).GetPayload().GetBody(), body) {
 			t.Errorf("a message of %d bytes came back changed", size)
 		}
 	}
-	wantError(t, "CloseSend", call.CloseSend(), nil)
+	check.OK(t, call.CloseSend())
 	_, err := call.Recv()
-	wantError(t, "the end", err, io.EOF)
+	check.Is(t, err, io.EOF)
 }

@@ -7,6 +7,7 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/rdmacm/stream"
 	"github.com/goverbs/goverbs/rdmacm/stream/internal/wire"
@@ -39,26 +40,26 @@ func TestABadPeerLosesOnlyItsOwnConnection(t *testing.T) {
 		"used a Send":   {Op: work.OpSend},
 		"freed 5 bytes": {Op: work.OpWriteImm, Imm: 5},
 	} {
-		bad := must(dialRaw(t.Context(), l, hello))
-		victim := must(l.Accept())
-		must(bad.QP().PostSend([]work.Send{request}))
+		bad := check.Must(dialRaw(t.Context(), l, hello))
+		victim := check.Must(l.Accept())
+		check.Must(bad.QP().PostSend([]work.Send{request}))
 		if _, err := victim.Read(make([]byte, 1)); !errors.Is(err, syscall.ECONNRESET) || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want a reset with %q", err, want)
 		}
 		<-bad.Done()
-		wantError(t, "Close", errors.Join(bad.Close(), victim.Close()), nil)
+		check.OK(t, errors.Join(bad.Close(), victim.Close()))
 	}
 	exchange(t, client, server, 1000)
 }
 
 func TestDialToSomethingElse(t *testing.T) {
 	testenv.CheckLeaks(t)
-	l := must(rdmacm.Listen(t.Context(), "localhost:0", rdmacm.Config{}))
+	l := check.Must(rdmacm.Listen(t.Context(), "localhost:0", rdmacm.Config{}))
 	defer l.Close()
 	served := make(chan error, 1)
 	go func() {
-		err := must(l.Request(t.Context())).Reject(wire.Refusal("out of \x1bmemory", rdmacm.MaxRejectData))
-		c := must(l.Accept(t.Context()))
+		err := check.Must(l.Request(t.Context())).Reject(wire.Refusal("out of \x1bmemory", rdmacm.MaxRejectData))
+		c := check.Must(l.Accept(t.Context()))
 		<-c.Done()
 		served <- errors.Join(err, c.Close())
 	}()
@@ -67,5 +68,5 @@ func TestDialToSomethingElse(t *testing.T) {
 			t.Errorf("got %v, want %s", err, want)
 		}
 	}
-	wantError(t, "the listener", <-served, nil)
+	check.OK(t, <-served)
 }

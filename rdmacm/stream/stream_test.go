@@ -18,6 +18,7 @@ import (
 
 	"golang.org/x/net/nettest"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/rdmacm/stream"
 	"github.com/goverbs/goverbs/testenv"
@@ -25,18 +26,11 @@ import (
 
 func TestMain(m *testing.M) { testenv.Main(m) }
 
-func must[T any](value T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return value
-}
-
 func listen(t testing.TB, config stream.Config) *stream.Listener {
 	t.Helper()
 	_, b := testenv.Devices()
 	config.Logger = slog.New(slog.NewTextHandler(t.Output(), nil))
-	l := must(stream.Listen(t.Context(), netip.AddrPortFrom(b.IPv4, 0).String(), config))
+	l := check.Must(stream.Listen(t.Context(), netip.AddrPortFrom(b.IPv4, 0).String(), config))
 	t.Cleanup(func() { l.Close() })
 	return l
 }
@@ -50,8 +44,8 @@ func across(config stream.Config) stream.Config {
 
 func connect(t testing.TB, l *stream.Listener, config stream.Config) (client, server *stream.Conn) {
 	t.Helper()
-	client = must(stream.Dial(t.Context(), l.Addr().String(), across(config)))
-	server = must(l.Accept()).(*stream.Conn)
+	client = check.Must(stream.Dial(t.Context(), l.Addr().String(), across(config)))
+	server = check.Must(l.Accept()).(*stream.Conn)
 	t.Cleanup(func() { client.Close(); server.Close() })
 	return client, server
 }
@@ -63,15 +57,8 @@ func pair(t testing.TB, config stream.Config) (client, server *stream.Conn) {
 
 func random(size int) []byte {
 	data := make([]byte, size)
-	must(rand.Read(data))
+	check.Must(rand.Read(data))
 	return data
-}
-
-func wantError(t *testing.T, what string, err, want error) {
-	t.Helper()
-	if !errors.Is(err, want) {
-		t.Errorf("%s: got %v, want %v", what, err, want)
-	}
 }
 
 // exchange sends size bytes each way at once, in writes of every size up to
@@ -84,12 +71,15 @@ func exchange(t *testing.T, a, b *stream.Conn, size int) {
 		running.Go(func() {
 			for rest, n := data, 1; len(rest) > 0; n = n*3%(512<<10) + 1 {
 				written, err := from.Write(rest[:min(n, len(rest))])
-				if rest = rest[written:]; err != nil {
+				rest = rest[written:]
+				if err != nil {
 					t.Error(err)
 					break
 				}
 			}
-			wantError(t, "CloseWrite", from.CloseWrite(), nil)
+			if err := from.CloseWrite(); err != nil {
+				t.Error(err)
+			}
 		})
 		running.Go(func() {
 			if got, err := io.ReadAll(to); err != nil || !bytes.Equal(got, data) {
@@ -116,7 +106,7 @@ func TestBothWaysWithUnequalBuffers(t *testing.T) {
 	for _, sizes := range [][2]int{{0, 0}, {4097, 1 << 20}, {1 << 20, 10_000}} {
 		client, server := connect(t, listen(t, stream.Config{BufferSize: sizes[0]}), stream.Config{BufferSize: sizes[1]})
 		exchange(t, client, server, 600_000)
-		wantError(t, "Close", errors.Join(client.Close(), server.Close()), nil)
+		check.OK(t, errors.Join(client.Close(), server.Close()))
 		if testing.Short() {
 			break
 		}
@@ -130,7 +120,8 @@ func TestLoss(t *testing.T) {
 	client, server := pair(t, stream.Config{CM: rdmacm.Config{ACKTimeout: 30 * time.Millisecond, Retries: 7}})
 	loss := testenv.Impair(t, testenv.Faults{LossPercent: 2})
 	exchange(t, client, server, 1<<20)
-	if loss.Clear(); loss.Dropped() == 0 {
+	loss.Clear()
+	if loss.Dropped() == 0 {
 		t.Error("no packet was dropped")
 	}
 }
@@ -148,13 +139,13 @@ func TestWriteWaitsForTheReader(t *testing.T) {
 	data := random(2 * size)
 	// Far more writes than there are receives, and nobody reads.
 	for i := 0; i < size; i += 16 {
-		must(client.Write(data[i : i+16]))
+		check.Must(client.Write(data[i : i+16]))
 	}
-	wantError(t, "SetWriteDeadline", client.SetWriteDeadline(time.Now().Add(50*time.Millisecond)), nil)
+	check.OK(t, client.SetWriteDeadline(time.Now().Add(50*time.Millisecond)))
 	if n, err := client.Write(data[size:]); n != 0 || !errors.Is(err, os.ErrDeadlineExceeded) {
 		t.Fatalf("a write to a full buffer gave %d, %v", n, err)
 	}
-	wantError(t, "Close", client.Close(), nil)
+	check.OK(t, client.Close())
 	if got, err := io.ReadAll(server); err != nil || !bytes.Equal(got, data[:size]) {
 		t.Errorf("%d bytes were readable after Close: %v", len(got), err)
 	}
@@ -166,31 +157,31 @@ func TestEndings(t *testing.T) {
 	write := func(c *stream.Conn) error { _, err := c.Write([]byte("x")); return err }
 	read := func(c *stream.Conn) error { _, err := c.Read(make([]byte, 1)); return err }
 
-	wantError(t, "CloseWrite", client.CloseWrite(), nil)
-	wantError(t, "write after CloseWrite", write(client), syscall.EPIPE)
-	wantError(t, "the peer's read", read(server), io.EOF)
-	wantError(t, "the other direction", errors.Join(write(server), read(client)), nil)
+	check.OK(t, client.CloseWrite())
+	check.Is(t, write(client), syscall.EPIPE)
+	check.Is(t, read(server), io.EOF)
+	check.OK(t, errors.Join(write(server), read(client)))
 
-	wantError(t, "Close", client.Close(), nil)
-	wantError(t, "Close again", client.Close(), nil)
-	wantError(t, "read after Close", read(client), net.ErrClosed)
-	wantError(t, "write after Close", write(client), net.ErrClosed)
-	wantError(t, "CloseWrite after Close", client.CloseWrite(), net.ErrClosed)
-	wantError(t, "deadline after Close", client.SetDeadline(time.Now()), net.ErrClosed)
-	testenv.Eventually(t, "a write to a closed peer to fail", func() bool { return errors.Is(write(server), syscall.EPIPE) })
-	wantError(t, "the peer's Close", server.Close(), nil)
+	check.OK(t, client.Close())
+	check.OK(t, client.Close())
+	check.Is(t, read(client), net.ErrClosed)
+	check.Is(t, write(client), net.ErrClosed)
+	check.Is(t, client.CloseWrite(), net.ErrClosed)
+	check.Is(t, client.SetDeadline(time.Now()), net.ErrClosed)
+	check.Eventually(t, "a write to a closed peer to fail", func() bool { return errors.Is(write(server), syscall.EPIPE) })
+	check.OK(t, server.Close())
 }
 
 func TestListenerCloseResetsUnclaimedConnections(t *testing.T) {
 	testenv.CheckLeaks(t)
 	l := listen(t, stream.Config{})
-	client := must(stream.Dial(t.Context(), l.Addr().String(), across(stream.Config{})))
+	client := check.Must(stream.Dial(t.Context(), l.Addr().String(), across(stream.Config{})))
 	defer client.Close()
-	wantError(t, "Close", l.Close(), nil)
+	check.OK(t, l.Close())
 	_, err := l.Accept()
-	wantError(t, "Accept", err, net.ErrClosed)
+	check.Is(t, err, net.ErrClosed)
 	_, err = client.Read(make([]byte, 1))
-	wantError(t, "Read", err, syscall.ECONNRESET)
+	check.Is(t, err, syscall.ECONNRESET)
 }
 
 var greeter = testenv.NewRole("greeter", func(args []string) error {
@@ -198,7 +189,7 @@ var greeter = testenv.NewRole("greeter", func(args []string) error {
 	if err != nil {
 		return err
 	}
-	must(c.Write([]byte("hello")))
+	check.Must(c.Write([]byte("hello")))
 	_, err = c.Read(make([]byte, 1))
 	return err
 })
@@ -206,12 +197,13 @@ var greeter = testenv.NewRole("greeter", func(args []string) error {
 func TestKilledPeerIsNoCleanEnd(t *testing.T) {
 	l := listen(t, stream.Config{})
 	peer := testenv.Start(t, testenv.Command{Role: greeter, Args: []string{l.Addr().String()}, NonRoot: true})
-	c := must(l.Accept())
+	c := check.Must(l.Accept())
 	defer c.Close()
-	must(io.ReadFull(c, make([]byte, 1)))
+	check.Must(io.ReadFull(c, make([]byte, 1)))
 	peer.Signal(syscall.SIGKILL)
 	got, err := io.ReadAll(c)
-	if wantError(t, "ReadAll", err, syscall.ECONNRESET); string(got) != "ello" {
+	check.Is(t, err, syscall.ECONNRESET)
+	if string(got) != "ello" {
 		t.Errorf("got %q before the error", got)
 	}
 }
@@ -228,9 +220,9 @@ func TestCutWire(t *testing.T) {
 	config := stream.Config{KeepAlive: 50 * time.Millisecond, CM: rdmacm.Config{ACKTimeout: 60 * time.Millisecond, Retries: 3}}
 	client, server := pair(t, config)
 	loss := testenv.Impair(t, testenv.Faults{LossPercent: 100})
-	must(client.Write([]byte("lost")))
+	check.Must(client.Write([]byte("lost")))
 	_, err := server.Read(make([]byte, 1))
-	wantError(t, "an idle Read", err, syscall.ECONNRESET)
+	check.Is(t, err, syscall.ECONNRESET)
 	if err := client.Close(); err == nil || !strings.Contains(err.Error(), "last 4 bytes") {
 		t.Errorf("Close gave %v", err)
 	}
@@ -242,8 +234,8 @@ func TestCutWire(t *testing.T) {
 func TestLingerBoundsClose(t *testing.T) {
 	client, _ := pair(t, stream.Config{Linger: 50 * time.Millisecond, CM: rdmacm.Config{ACKTimeout: time.Hour}})
 	testenv.Impair(t, testenv.Faults{LossPercent: 100})
-	must(client.Write([]byte("lost")))
-	wantError(t, "Close", client.Close(), os.ErrDeadlineExceeded)
+	check.Must(client.Write([]byte("lost")))
+	check.Is(t, client.Close(), os.ErrDeadlineExceeded)
 }
 
 func TestBadBufferSize(t *testing.T) {

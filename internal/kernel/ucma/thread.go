@@ -67,7 +67,8 @@ func acquire() (*thread, error) {
 func release() {
 	shared.Lock()
 	defer shared.Unlock()
-	if shared.users--; shared.users == 0 {
+	shared.users--
+	if shared.users == 0 {
 		// With no id left there is no event, so the thread won't want the lock.
 		shared.thread.stop()
 		shared.thread = nil

@@ -22,6 +22,7 @@ import (
 	"github.com/goverbs/goverbs/internal/kernel/abi"
 	"github.com/goverbs/goverbs/internal/kernel/nldev"
 	"github.com/goverbs/goverbs/internal/sim/guest"
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/rpc"
 	"github.com/goverbs/goverbs/testenv"
 )
@@ -29,13 +30,6 @@ import (
 func TestMain(m *testing.M) { testenv.Main(m) }
 
 var usual = Config{Timeout: time.Minute, SharedMemory: 20 << 20, RingBlock: 1 << 20, RingBlocks: 8}
-
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
 
 func has(r Report, id string) bool {
 	return slices.ContainsFunc(r.Findings, func(f Finding) bool { return f.ID == id })
@@ -68,7 +62,7 @@ func reports(t *testing.T, r testenv.Result) (all []Report) {
 	}
 	for line := range strings.Lines(r.Stdout) {
 		var report Report
-		check(t, json.Unmarshal([]byte(line), &report))
+		check.OK(t, json.Unmarshal([]byte(line), &report))
 		all = append(all, report)
 	}
 	return all
@@ -131,7 +125,7 @@ func TestNoDevice(t *testing.T) {
 	named.RPC.RDMA.Device = "absent"
 	want(t, Run(t.Context(), named), Failure, "no-device", `"absent"`, "rpctool devices")
 	a, b := testenv.Devices()
-	check(t, errors.Join(<-a.Remove(t), <-b.Remove(t)))
+	check.OK(t, errors.Join(<-a.Remove(t), <-b.Remove(t)))
 	want(t, Run(t.Context(), usual), Failure, "no-device", "lists no", "rxe add")
 }
 
@@ -141,15 +135,15 @@ func cover(t *testing.T, dir, options string) {
 	if _, err := os.Stat(guest.StateDir); err != nil {
 		t.Skip("only a guest's mounts and limits are ours to change")
 	}
-	check(t, unix.Mount("none", dir, "tmpfs", 0, options))
-	t.Cleanup(func() { check(t, unix.Unmount(dir, 0)) })
+	check.OK(t, unix.Mount("none", dir, "tmpfs", 0, options))
+	t.Cleanup(func() { check.OK(t, unix.Unmount(dir, 0)) })
 }
 
 func TestNodesMissingOrDenied(t *testing.T) {
 	paths, _ := filepath.Glob("/dev/infiniband/*")
 	nodes := make([]unix.Stat_t, len(paths))
 	for i, path := range paths {
-		check(t, unix.Stat(path, &nodes[i]))
+		check.OK(t, unix.Stat(path, &nodes[i]))
 	}
 	cover(t, "/dev/infiniband", "")
 	r := Run(t.Context(), usual)
@@ -157,7 +151,7 @@ func TestNodesMissingOrDenied(t *testing.T) {
 	want(t, r, Failure, "node-missing", "/dev/infiniband/rdma_cm", "--device /dev/infiniband")
 
 	for i, path := range paths {
-		check(t, unix.Mknod(path, unix.S_IFCHR|0o600, int(nodes[i].Rdev)))
+		check.OK(t, unix.Mknod(path, unix.S_IFCHR|0o600, int(nodes[i].Rdev)))
 	}
 	r = reports(t, testenv.Run(t, testenv.Command{Role: childRole, NonRoot: true}))[0]
 	want(t, r, Failure, "node-denied", "user 65534", "chmod a+rw /dev/infiniband/uverbs")
@@ -244,8 +238,8 @@ func TestSharedMemoryLimits(t *testing.T) {
 	for name, value := range map[string]string{"shmmax": "65536", "shmall": "100", "shmmni": "8", "sem": "250 32000 32 2"} {
 		path := "/proc/sys/kernel/" + name
 		was, err := os.ReadFile(path)
-		check(t, errors.Join(err, os.WriteFile(path, []byte(value), 0)))
-		t.Cleanup(func() { check(t, os.WriteFile(path, was, 0)) })
+		check.OK(t, errors.Join(err, os.WriteFile(path, []byte(value), 0)))
+		t.Cleanup(func() { check.OK(t, os.WriteFile(path, was, 0)) })
 	}
 	r := Run(t.Context(), usual)
 	want(t, r, Warning, "shm-small", "1 MiB free", "remount,size=22m")

@@ -70,7 +70,8 @@ func (e *exam) checkRoute(ctx context.Context, host string) bool {
 	}
 	var finding Finding
 	for _, peer := range peers {
-		if finding = e.examineRoute(peer); finding.Level == OK {
+		finding = e.examineRoute(peer)
+		if finding.Level == OK {
 			break
 		}
 	}

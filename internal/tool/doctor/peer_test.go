@@ -10,6 +10,7 @@ import (
 
 	"github.com/vishvananda/netlink"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/internal/tool/rpcload"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/rpc"
@@ -22,14 +23,14 @@ var quiet = slog.New(slog.DiscardHandler)
 func serve(t *testing.T, register func(*rpc.Server)) string {
 	t.Helper()
 	server, err := rpc.NewServer(rpc.Config{Logger: quiet})
-	check(t, err)
+	check.OK(t, err)
 	t.Cleanup(func() { server.Close() })
 	if register != nil {
 		register(server)
 	}
 	_, b := testenv.Devices()
 	listener, err := server.Listen(context.Background(), "rdma://"+b.IPv4.String()+":0")
-	check(t, err)
+	check.OK(t, err)
 	return listener.URL()
 }
 
@@ -37,7 +38,9 @@ func serve(t *testing.T, register func(*rpc.Server)) string {
 func across(peer string) Config {
 	a, _ := testenv.Devices()
 	cfg := usual
-	cfg.Peer, cfg.RPC.Client.Source, cfg.RPC.Logger = peer, a.IPv4.String(), quiet
+	cfg.Peer = peer
+	cfg.RPC.Client.Source = a.IPv4.String()
+	cfg.RPC.Logger = quiet
 	return cfg
 }
 
@@ -68,11 +71,11 @@ func TestRoutes(t *testing.T) {
 	want(t, Run(t.Context(), cfg), Failure, "no-route", "198.51.100.9", "ip route add 198.51.100.9")
 
 	link := &netlink.Dummy{LinkAttrs: netlink.LinkAttrs{Name: "mgmt0", Flags: net.FlagUp}}
-	check(t, netlink.LinkAdd(link))
-	t.Cleanup(func() { check(t, netlink.LinkDel(link)) })
+	check.OK(t, netlink.LinkAdd(link))
+	t.Cleanup(func() { check.OK(t, netlink.LinkDel(link)) })
 	addr, err := netlink.ParseAddr("198.51.100.1/24")
-	check(t, err)
-	check(t, netlink.AddrAdd(link, addr))
+	check.OK(t, err)
+	check.OK(t, netlink.AddrAdd(link, addr))
 	want(t, Run(t.Context(), cfg), Failure, "route-not-rdma", "leaves by mgmt0", "rxe add NAME mgmt0")
 
 	cfg.RPC.Client.Source = "198.51.100.1"
@@ -117,7 +120,7 @@ func TestLoss(t *testing.T) {
 func TestPeerIsNoRPCServer(t *testing.T) {
 	_, b := testenv.Devices()
 	listener, err := rdmacm.Listen(t.Context(), b.IPv4.String()+":0", rdmacm.Config{})
-	check(t, err)
+	check.OK(t, err)
 	defer listener.Close()
 	go func() {
 		if conn, err := listener.Accept(t.Context()); err == nil {

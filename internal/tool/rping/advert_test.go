@@ -11,7 +11,8 @@ func FuzzAdvert(f *testing.F) {
 	f.Fuzz(func(t *testing.T, message []byte) {
 		remote, err := parseAdvert(message)
 		again := make([]byte, advertSize)
-		if putAdvert(again, remote); (err == nil) != bytes.Equal(again, message) {
+		putAdvert(again, remote)
+		if (err == nil) != bytes.Equal(again, message) {
 			t.Errorf("%x came back as %x, %v", message, again, err)
 		}
 	})

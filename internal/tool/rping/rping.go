@@ -125,7 +125,8 @@ func Ping(ctx context.Context, conn *rdmacm.Conn, options Options, seen func(tex
 		if options.Validate && !bytes.Equal(source.Bytes(), sink.Bytes()) {
 			return fmt.Errorf("round %d: the data came back changed", round)
 		}
-		if seen(textOf(sink.Bytes())); ctx.Err() != nil {
+		seen(textOf(sink.Bytes()))
+		if ctx.Err() != nil {
 			return ctx.Err()
 		}
 	}

@@ -9,6 +9,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/goverbs/goverbs/internal/kernel/ifaddr"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
@@ -31,7 +32,9 @@ func lookup(ctx context.Context, address string, source netip.Addr) ([]netip.Add
 	var addrs []netip.AddrPort
 	for _, one := range found {
 		ip, _ := netip.AddrFromSlice(one.IP)
-		ip = ip.Unmap().WithZone(one.Zone)
+		if ip, err = ifaddr.NameZone(ip.Unmap().WithZone(one.Zone)); err != nil {
+			return nil, err
+		}
 		if !isSpecific(source) || !isSpecific(ip) || ip.Is4() == source.Is4() {
 			addrs = append(addrs, netip.AddrPortFrom(ip, uint16(port)))
 		}

@@ -65,7 +65,7 @@ func TestLoopbackListenerRefusesOtherHosts(t *testing.T) {
 		c := check.Must(rdmacm.Resolve(limited(t), at(b.IPv4, l.Addr().Port()), rdmacm.Config{Source: stranger}))
 		defer c.Close()
 		check.OK(t, c.CreateQP(uverbs.QPConfig{}))
-		trace(t, "rdma_cm GET_EVENT", func() { arrived <- struct{}{} })
+		onCommand(t, "rdma_cm GET_EVENT", func() { arrived <- struct{}{} })
 		connected := background(func() (bool, error) { return true, c.Connect(limited(t), nil) })
 		<-arrived
 		check.OK(t, c.Close())

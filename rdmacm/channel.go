@@ -4,9 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"net"
-	"slices"
 	"sync"
 
 	"github.com/goverbs/goverbs/internal/kernel/ucma"
@@ -21,18 +19,18 @@ var queues sync.Mutex
 //
 // A Channel is only a queue: it costs no descriptor and no goroutine.
 type Channel struct {
-	events  []Event
-	ids     map[*ID]struct{}
-	changed chan struct{} // closed, and replaced, to wake Next
-	closed  bool
+	events list[Event]
+	ids    list[*ID]
+	closed bool
+	// ready holds a token while there is an event or the channel is closed, and
+	// sometimes after. One token wakes one waiter, who passes it on in poll.
+	ready chan struct{}
 	// sink, once set, gets the events in place of the queue. It must not block.
 	sink func(Event)
 }
 
 // NewChannel returns a channel without ids.
-func NewChannel() *Channel {
-	return &Channel{ids: map[*ID]struct{}{}, changed: make(chan struct{})}
-}
+func NewChannel() *Channel { return &Channel{ready: make(chan struct{}, 1)} }
 
 // NewID makes an id whose events come to ch.
 func (ch *Channel) NewID(space PortSpace) (*ID, error) {
@@ -46,7 +44,7 @@ func (ch *Channel) NewID(space PortSpace) (*ID, error) {
 	}
 	queues.Lock()
 	closed := ch.closed
-	ch.adopt(id)
+	ch.addLocked(id)
 	queues.Unlock()
 	if closed {
 		return nil, errors.Join(net.ErrClosed, id.Close())
@@ -57,59 +55,56 @@ func (ch *Channel) NewID(space PortSpace) (*ID, error) {
 // Next waits for an event. Events need no acknowledgement.
 func (ch *Channel) Next(ctx context.Context) (Event, error) {
 	for {
-		queues.Lock()
-		if ch.closed {
-			queues.Unlock()
-			return Event{}, net.ErrClosed
+		if event, ok, err := ch.poll(); ok || err != nil {
+			return event, err
 		}
-		if len(ch.events) > 0 {
-			event := ch.events[0]
-			ch.events[0], ch.events = Event{}, ch.events[1:]
-			if event.Listener != nil {
-				event.Listener.room++
-			}
-			queues.Unlock()
-			return event, nil
-		}
-		changed := ch.changed
-		queues.Unlock()
 		select {
-		case <-changed:
+		case <-ch.ready:
 		case <-ctx.Done():
 			return Event{}, ctx.Err()
 		}
 	}
 }
 
+// poll takes an event if one is waiting. Whoever receives from ready must call it.
+func (ch *Channel) poll() (event Event, ok bool, err error) {
+	queues.Lock()
+	defer queues.Unlock()
+	defer ch.signalLocked()
+	if ch.closed {
+		return Event{}, false, net.ErrClosed
+	}
+	if ch.events.first == nil {
+		return Event{}, false, nil
+	}
+	return ch.popLocked(), true, nil
+}
+
 // Close closes the ids that are on ch, and wakes Next.
 func (ch *Channel) Close() error {
 	queues.Lock()
 	ch.closed = true
-	ch.wake()
-	ids := slices.Collect(maps.Keys(ch.ids))
-	queues.Unlock()
-	var err error
-	for _, id := range ids {
-		err = errors.Join(err, id.Close())
+	ch.signalLocked()
+	var ids []*ID
+	for entry := ch.ids.first; entry != nil; entry = entry.next {
+		ids = append(ids, entry.value)
 	}
-	return err
+	queues.Unlock()
+	var errs []error
+	for _, id := range ids {
+		errs = append(errs, id.Close())
+	}
+	return errors.Join(errs...)
 }
 
 // divert hands the waiting events, and all later ones, to sink.
 func (ch *Channel) divert(sink func(Event)) {
 	queues.Lock()
 	defer queues.Unlock()
-	for _, event := range ch.events {
-		sink(event)
+	for ch.events.first != nil {
+		sink(ch.popLocked())
 	}
-	ch.events, ch.sink = nil, sink
-}
-
-// unread puts an event back.
-func (ch *Channel) unread(event Event) {
-	queues.Lock()
-	defer queues.Unlock()
-	ch.events = slices.Insert(ch.events, 0, event)
+	ch.sink = sink
 }
 
 // Migrate moves id, with its waiting events, to another channel.
@@ -119,45 +114,80 @@ func (id *ID) Migrate(to *Channel) error {
 	if id.channel == nil || to.closed {
 		return net.ErrClosed
 	}
-	events := id.channel.remove(id)
-	to.adopt(id)
+	events := id.channel.removeLocked(id)
+	to.addLocked(id)
 	for _, event := range events {
-		to.adopt(event.ID)
-		to.push(event)
+		if event.ID.channel == nil {
+			to.addLocked(event.ID)
+		}
+		to.pushLocked(event)
 	}
 	return nil
 }
 
-// The methods below need the queues lock.
+func (ch *Channel) addLocked(id *ID) {
+	id.channel = ch
+	id.entry = ch.ids.push(id)
+}
 
-func (ch *Channel) adopt(id *ID) { id.channel, ch.ids[id] = ch, struct{}{} }
-
-// remove takes id off ch, with its events and the requests among them.
-func (ch *Channel) remove(id *ID) (events []Event) {
-	delete(ch.ids, id)
-	ch.events = slices.DeleteFunc(ch.events, func(event Event) bool {
-		if event.ID != id && event.Listener != id {
-			return false
+// removeLocked takes id off ch, and returns its waiting events. The ids of a
+// listener's waiting requests go with it.
+func (ch *Channel) removeLocked(id *ID) (events []Event) {
+	ch.ids.remove(id.entry)
+	id.channel = nil
+	id.entry = nil
+	for _, entry := range id.waiting {
+		ch.events.remove(entry)
+		events = append(events, entry.value)
+	}
+	id.waiting = nil
+	for _, event := range events {
+		if event.ID != id {
+			events = append(events, ch.removeLocked(event.ID)...)
 		}
-		delete(ch.ids, event.ID)
-		events = append(events, event)
-		return true
-	})
+	}
 	return events
 }
 
-func (ch *Channel) push(event Event) {
+func (ch *Channel) pushLocked(event Event) {
 	if ch.sink != nil {
 		ch.sink(event)
 		return
 	}
-	ch.events = append(ch.events, event)
-	ch.wake()
+	owner := event.owner()
+	owner.waiting = append(owner.waiting, ch.events.push(event))
+	ch.signalLocked()
 }
 
-func (ch *Channel) wake() {
-	close(ch.changed)
-	ch.changed = make(chan struct{})
+// popLocked takes the oldest event, which is also the oldest of its owner's.
+func (ch *Channel) popLocked() Event {
+	event := ch.events.first.value
+	ch.events.remove(ch.events.first)
+	owner := event.owner()
+	owner.waiting[0] = nil
+	owner.waiting = owner.waiting[1:]
+	if event.Listener != nil {
+		event.Listener.room++
+	}
+	return event
+}
+
+// owner returns the id that a waiting event belongs to: for a request, the listener.
+func (e *Event) owner() *ID {
+	if e.Listener != nil {
+		return e.Listener
+	}
+	return e.ID
+}
+
+func (ch *Channel) signalLocked() {
+	if ch.events.first == nil && !ch.closed {
+		return
+	}
+	select {
+	case ch.ready <- struct{}{}:
+	default:
+	}
 }
 
 // deliver is the id's ucma.Handler.
@@ -174,7 +204,7 @@ func (id *ID) deliver(raw ucma.Event) {
 	}
 	if raw.Request == nil {
 		if id.channel != nil {
-			id.channel.push(event)
+			id.channel.pushLocked(event)
 		}
 		return
 	}
@@ -189,9 +219,9 @@ func (id *ID) deliver(raw ucma.Event) {
 	}
 	id.room--
 	raw.Request.Handle(request.deliver)
-	id.channel.adopt(request)
+	id.channel.addLocked(request)
 	event.ID, event.Listener = request, id
-	id.channel.push(event)
+	id.channel.pushLocked(event)
 }
 
 // refuse rejects and closes a request that nobody is there to hear about.

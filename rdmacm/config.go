@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/kernel/ifaddr"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
@@ -25,13 +26,16 @@ type Config struct {
 
 	// ResolveTimeout bounds one attempt to resolve an address or a route (2 s
 	// by default). Attempts go on until the context's deadline or, if it has
-	// none, for 10 s.
+	// none, for 10 s. All but the last of a name's addresses get two.
 	ResolveTimeout time.Duration
 	// EventTimeout bounds a wait for the peer's answer. The default is 30 s.
 	EventTimeout time.Duration
 	// Backlog is how many requests may wait for Accept or Request. Further
 	// ones are rejected with RejectNoResources. The default is 1024.
 	Backlog int
+	// RebindTimeout is how long a listener waits for its address to come back
+	// to an RDMA device. The default is 10 s; negative means for ever.
+	RebindTimeout time.Duration
 
 	// TOS is the IP type of service of the packets that this end sends: DSCP
 	// times 4, plus the ECN bits. With zero, a dial uses the port's default
@@ -76,6 +80,7 @@ const (
 	defaultResolveTimeout = 2 * time.Second
 	defaultResolveTotal   = 10 * time.Second
 	defaultEventTimeout   = 30 * time.Second
+	defaultRebindTimeout  = 10 * time.Second
 	defaultACKTimeout     = 4096 * time.Nanosecond << 16
 	defaultRetries        = 6
 	defaultReadDepth      = 16
@@ -96,7 +101,12 @@ func (c *Config) settle() error {
 	case c.ReadDepth > maxReadDepth:
 		return fmt.Errorf("a read depth of %d is more than the %d that RDMA allows", c.ReadDepth, maxReadDepth)
 	}
-	c.Source = c.Source.Unmap()
+	source, err := ifaddr.NameZone(c.Source.Unmap())
+	if err != nil {
+		return fmt.Errorf("the source %s: %w", c.Source, err)
+	}
+	c.Source = source
+	c.RebindTimeout = cmp.Or(c.RebindTimeout, defaultRebindTimeout)
 	c.ResolveTimeout = cmp.Or(c.ResolveTimeout, defaultResolveTimeout)
 	c.EventTimeout = cmp.Or(c.EventTimeout, defaultEventTimeout)
 	c.ACKTimeout = cmp.Or(c.ACKTimeout, defaultACKTimeout)
@@ -106,12 +116,11 @@ func (c *Config) settle() error {
 	return nil
 }
 
-// newID makes an id with c's options, on a channel of its own.
-func (c *Config) newID() (*Channel, *ID, error) {
-	channel := NewChannel()
+// newID makes an id with c's options.
+func (c *Config) newID(channel *Channel) (*ID, error) {
 	id, err := channel.NewID(c.PortSpace)
 	if err != nil {
-		return nil, nil, err
+		return nil, err
 	}
 	if c.TOS != 0 {
 		err = id.SetTOS(c.TOS)
@@ -120,9 +129,9 @@ func (c *Config) newID() (*Channel, *ID, error) {
 		err = errors.Join(err, id.SetReuseAddr(true))
 	}
 	if err != nil {
-		return nil, nil, errors.Join(err, channel.Close())
+		return nil, errors.Join(err, id.Close())
 	}
-	return channel, id, nil
+	return id, nil
 }
 
 // classify puts a path in this end's class. The kernel gives an accepted

@@ -24,7 +24,7 @@ type Conn struct {
 	config        *Config
 	channel       *Channel
 	id            *ID
-	passive       bool
+	listener      *Listener // nil for a dial
 	local, remote netip.AddrPort
 	device        *hold
 	port          int
@@ -261,7 +261,7 @@ func (c *Conn) opError(op string, err error) error {
 	if err == nil {
 		return nil
 	}
-	if c.passive {
+	if c.listener != nil {
 		return fmt.Errorf("%s rdma %s<-%s: %w", op, c.local, c.remote, err)
 	}
 	return fmt.Errorf("%s rdma %s->%s: %w", op, c.local, c.remote, err)

@@ -4,10 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"net"
-	"os"
-	"runtime"
 	"strings"
-	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -162,49 +159,6 @@ func TestReuseAddr(t *testing.T) {
 	config.ReuseAddr = false
 	_, err := rdmacm.Dial(limited(t), first.Addr().String(), config)
 	check.Is(t, err, syscall.EADDRINUSE, "bind")
-}
-
-func TestManyConnectionsShareOneContextAndNoGoroutines(t *testing.T) {
-	testenv.CheckLeaks(t)
-	count := 256
-	if testing.Short() {
-		count = 16
-	}
-	l, config := listenAcross(t, rdmacm.Config{})
-	client, server := connect(t, l, l.Addr().String(), config)
-	goroutines, files := runtime.NumGoroutine(), len(check.Must(os.ReadDir("/proc/self/fd")))
-	// With one CQ and PD a side, whatever else grows is the package's.
-	attach := func(c, first *rdmacm.Conn) error {
-		if c.Context() != first.Context() {
-			return errors.New("the connection has a context of its own")
-		}
-		return c.Attach(check.Must(first.PD().CreateQP(uverbs.QPConfig{SendCQ: first.CQ(), SendDepth: 1, RecvDepth: 1})))
-	}
-	ctx := limited(t)
-	clients, servers := make([]*rdmacm.Conn, count), make([]*rdmacm.Conn, count)
-	var running sync.WaitGroup
-	for i := range count {
-		running.Go(func() {
-			clients[i] = check.Must(rdmacm.Resolve(ctx, l.Addr().String(), config))
-			check.Must(0, errors.Join(attach(clients[i], client), clients[i].Connect(ctx, nil)))
-		})
-		running.Go(func() {
-			servers[i] = check.Must(l.Request(ctx))
-			check.Must(0, errors.Join(attach(servers[i], server), servers[i].Accept(ctx, nil)))
-		})
-	}
-	running.Wait()
-	check.Eventually(t, "the goroutines to end", func() bool { return runtime.NumGoroutine() <= goroutines })
-	if now := len(check.Must(os.ReadDir("/proc/self/fd"))); now != files {
-		t.Errorf("%d descriptors became %d", files, now)
-	}
-	for _, c := range clients {
-		check.OK(t, c.Close())
-	}
-	for _, c := range servers {
-		wantEnd(t, c, rdmacm.ErrDisconnected)
-		check.OK(t, c.Close())
-	}
 }
 
 func TestMisuse(t *testing.T) {

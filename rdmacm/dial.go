@@ -59,17 +59,19 @@ func DialFunc(ctx context.Context, address string, config Config, handshake func
 
 // dialOne tries one of the addresses that are left, in its share of the time.
 func dialOne(ctx context.Context, target netip.AddrPort, config *Config, left int, handshake func(context.Context, *Conn) error) (*Conn, error) {
-	resolveBy := time.Now().Add(defaultResolveTotal / time.Duration(left))
-	if deadline, ok := ctx.Deadline(); ok {
-		share := time.Until(deadline) / time.Duration(left)
-		resolveBy = deadline.Add(-share * time.Duration(left-1))
-		if left > 1 {
-			var cancel context.CancelFunc
-			ctx, cancel = context.WithDeadline(ctx, resolveBy)
-			defer cancel()
-		}
+	deadline, bounded := ctx.Deadline()
+	if bounded && left > 1 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, time.Until(deadline)/time.Duration(left))
+		defer cancel()
 	}
-	c, err := resolve(ctx, target, config, resolveBy)
+	switch {
+	case left > 1: // as TCP does, give up soon on a host that doesn't answer ARP
+		deadline = time.Now().Add(2 * config.ResolveTimeout)
+	case !bounded:
+		deadline = time.Now().Add(defaultResolveTotal)
+	}
+	c, err := resolve(ctx, target, config, deadline)
 	if err != nil {
 		return nil, fmt.Errorf("dial rdma %s: %w", target, err)
 	}
@@ -101,7 +103,8 @@ func resolve(ctx context.Context, target netip.AddrPort, config *Config, deadlin
 	if err != nil {
 		return nil, err
 	}
-	channel, id, err := config.newID()
+	channel := NewChannel()
+	id, err := config.newID(channel)
 	if err != nil {
 		return nil, err
 	}

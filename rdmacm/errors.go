@@ -13,7 +13,8 @@ var (
 	// ErrDisconnected means that one end disconnected, or its process ended.
 	ErrDisconnected = errors.New("disconnected")
 	// ErrAddrChanged means that a bond moved the local address to another
-	// port. A new connection will use that port.
+	// port. A new connection will use that port. From a listener it means that
+	// the address has been away from every RDMA device for Config.RebindTimeout.
 	ErrAddrChanged = errors.New("the local address moved to another port: connect again")
 )
 

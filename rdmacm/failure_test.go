@@ -14,7 +14,7 @@ import (
 	"testing"
 	"time"
 
-	kerneltrace "github.com/goverbs/goverbs/internal/kernel/trace"
+	"github.com/goverbs/goverbs/internal/kernel/trace"
 	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/testenv"
@@ -23,14 +23,14 @@ import (
 
 const nobody = "192.0.2.200:1" // on the wire, but no host has it
 
-// trace calls see for each kernel command that starts with prefix.
-func trace(t *testing.T, prefix string, see func()) {
-	kerneltrace.Set(func(line string) {
+// onCommand calls see for each kernel command that starts with prefix.
+func onCommand(t *testing.T, prefix string, see func()) {
+	trace.Set(func(line string) {
 		if strings.HasPrefix(line, prefix) {
 			see()
 		}
 	})
-	t.Cleanup(func() { kerneltrace.Set(nil) })
+	t.Cleanup(func() { trace.Set(nil) })
 }
 
 func wantRejection(t *testing.T, err error, reason rdmacm.RejectReason) []byte {
@@ -90,7 +90,7 @@ func TestDialCancelledAtEachCommandLeaksNothing(t *testing.T) {
 	l, config := listenAcross(t, rdmacm.Config{})
 	for _, command := range []string{"CREATE_ID", "RESOLVE_ADDR", "RESOLVE_ROUTE", "INIT_QP_ATTR", "CONNECT"} {
 		ctx, cancel := context.WithCancel(limited(t))
-		trace(t, "rdma_cm "+command, cancel)
+		onCommand(t, "rdma_cm "+command, cancel)
 		_, err := rdmacm.Dial(ctx, l.Addr().String(), config)
 		check.Is(t, err, context.Canceled)
 		cancel()
@@ -104,7 +104,7 @@ func TestResolutionIsRetriedWithinTheDeadline(t *testing.T) {
 	testenv.CheckLeaks(t)
 	a, _ := testenv.Devices()
 	var attempts atomic.Int32
-	trace(t, "rdma_cm RESOLVE_ADDR", func() { attempts.Add(1) })
+	onCommand(t, "rdma_cm RESOLVE_ADDR", func() { attempts.Add(1) })
 	config := rdmacm.Config{Source: a.IPv4, ResolveTimeout: 2 * time.Millisecond}
 	_, err := rdmacm.Resolve(within(t, 300*time.Millisecond), nobody, config)
 	check.Is(t, err, context.DeadlineExceeded)
@@ -129,7 +129,7 @@ func TestSilentPeer(t *testing.T) {
 	config.EventTimeout = 0
 	client := check.Must(rdmacm.Resolve(limited(t), l.Addr().String(), config))
 	check.OK(t, client.CreateQP(uverbs.QPConfig{}))
-	trace(t, "rdma_cm CONNECT", func() { go client.Close() })
+	onCommand(t, "rdma_cm CONNECT", func() { go client.Close() })
 	check.Is(t, client.Connect(limited(t), nil), net.ErrClosed)
 	check.OK(t, client.Close())
 }
@@ -258,7 +258,7 @@ func TestDeviceRemovalUnderWaitingRequests(t *testing.T) {
 
 	// One is in the program's hands, one inside Accept and one in the backlog.
 	var arrived atomic.Int32
-	trace(t, "rdma_cm GET_EVENT", func() { arrived.Add(1) })
+	onCommand(t, "rdma_cm GET_EVENT", func() { arrived.Add(1) })
 	ctx, giveUp := context.WithCancel(limited(t))
 	for range 3 {
 		dialed := dialing(ctx, at(device.IPv4, l.Addr().Port()), config)
@@ -287,7 +287,7 @@ var dropper = testenv.NewRole("dropper", func([]string) error {
 	a, b := testenv.Devices()
 	l := check.Must(rdmacm.Listen(ctx, at(b.IPv4, 80), rdmacm.Config{}))
 	var moved atomic.Int32
-	kerneltrace.Set(func(line string) {
+	trace.Set(func(line string) {
 		if strings.HasPrefix(line, "rdma_cm MIGRATE_ID") {
 			moved.Add(1)
 		}

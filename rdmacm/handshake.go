@@ -17,7 +17,7 @@ func (e peerGoneError) Unwrap() error { return e.error }
 // Connect asks the listener for a connection, with private data, and returns
 // once that is established. Any failure but oversized data ends the Conn.
 func (c *Conn) Connect(ctx context.Context, data []byte) error {
-	if c.passive {
+	if c.listener != nil {
 		return c.opError("dial", errors.New("this is a request: call Accept or Reject"))
 	}
 	if err := checkData(stepConnect, data, c.config.PortSpace.limits().connect); err != nil {
@@ -29,10 +29,10 @@ func (c *Conn) Connect(ctx context.Context, data []byte) error {
 // Accept answers a request, with private data, and returns once the connection
 // is established. Any failure but oversized data ends the Conn.
 //
-// If the peer's MTU is larger than this port's, the last 8 of the
+// If the peer's MTU is larger than this end's, the last 8 of the
 // MaxAcceptData bytes are needed to tell it so.
 func (c *Conn) Accept(ctx context.Context, data []byte) error {
-	if !c.passive {
+	if c.listener == nil {
 		return c.opError("accept", errors.New("this is no request: call Connect"))
 	}
 	if err := checkData(stepAccept, data, c.config.PortSpace.limits().accept); err != nil {
@@ -44,7 +44,7 @@ func (c *Conn) Accept(ctx context.Context, data []byte) error {
 // Reject refuses a request, with private data, and closes the Conn. If the
 // data is oversized it does neither.
 func (c *Conn) Reject(data []byte) error {
-	if !c.passive || readField(c, &c.stage) == stageEstablished {
+	if c.listener == nil || readField(c, &c.stage) == stageEstablished {
 		return c.opError("reject", errors.New("this is no waiting request"))
 	}
 	err := c.id.Reject(data)
@@ -151,12 +151,12 @@ func (c *Conn) accept(ctx context.Context, qp *uverbs.QP, offer ConnParam) error
 	if err := c.id.SetACKTimeout(c.config.ACKTimeout); err != nil {
 		return err
 	}
-	port, err := c.Context().Port(c.port)
+	mtu, err := c.listener.mtus.of(c)
 	if err != nil {
 		return err
 	}
 	offer = offer.within(&c.peer)
-	agreed, err := c.ready(qp, offer, port.MTU)
+	agreed, err := c.ready(qp, offer, mtu)
 	if err != nil {
 		return err
 	}
@@ -164,7 +164,7 @@ func (c *Conn) accept(ctx context.Context, qp *uverbs.QP, offer ConnParam) error
 	// vanish. The answer has no field for an MTU, hence the note.
 	if agreed.lowered {
 		if err := checkData(stepAccept, offer.Data, MaxAcceptData-noteSize); err != nil {
-			return fmt.Errorf("the peer has to be told of this port's smaller MTU: %w", err)
+			return fmt.Errorf("the peer has to be told of this end's smaller MTU: %w", err)
 		}
 		offer.Data = withNote(offer.Data, MaxAcceptData, note{noteMTU, codeOfMTU(agreed.mtu)})
 	}
@@ -175,7 +175,9 @@ func (c *Conn) accept(ctx context.Context, qp *uverbs.QP, offer ConnParam) error
 	case event.Type == EventDisconnected:
 		// The confirmation was lost, but the peer had a connection and may
 		// have sent on it. Its end is reported as for any other.
-		c.channel.unread(event)
+		queues.Lock()
+		c.channel.pushLocked(event)
+		queues.Unlock()
 	case err != nil:
 		return peerGoneError{err}
 	}

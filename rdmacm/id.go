@@ -70,8 +70,10 @@ type ID struct {
 	kernel *ucma.ID
 
 	// Under the queues lock.
-	channel *Channel // nil once closed
-	room    int      // what is left of the backlog
+	channel *Channel            // nil once closed
+	entry   *listEntry[*ID]     // in the channel's ids
+	waiting []*listEntry[Event] // in the channel's events, oldest first
+	room    int                 // what is left of the backlog
 	groups  map[netip.Addr]ucma.Membership
 
 	mu     sync.Mutex
@@ -84,12 +86,14 @@ func (id *ID) Close() error {
 	var events []Event
 	queues.Lock()
 	if id.channel != nil {
-		events, id.channel = id.channel.remove(id), nil
+		events = id.channel.removeLocked(id)
 	}
 	queues.Unlock()
 	err := id.kernel.Close()
 	for _, event := range events {
-		err = errors.Join(err, event.ID.Close())
+		if event.Listener == id {
+			err = errors.Join(err, event.ID.Close())
+		}
 	}
 	id.mu.Lock()
 	defer id.mu.Unlock()

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"math/bits"
 
 	"github.com/goverbs/goverbs/internal/kernel/abi"
 	"github.com/goverbs/goverbs/uverbs"
@@ -46,9 +45,6 @@ func pathOf(raw *abi.AHAttr) uverbs.Path {
 		FlowLabel: raw.GRH.FlowLabel, HopLimit: raw.GRH.HopLimit, TrafficClass: raw.GRH.TrafficClass,
 	}
 }
-
-func mtuOfCode(code uint8) uverbs.MTU { return 128 << code }
-func codeOfMTU(mtu uverbs.MTU) uint8  { return uint8(bits.Len(uint(mtu)) - 8) }
 
 func (s PortSpace) qpType() uverbs.QPType {
 	if s == UDP {

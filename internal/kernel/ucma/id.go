@@ -2,10 +2,10 @@ package ucma
 
 import (
 	"errors"
-	"maps"
 	"math"
 	"net"
 	"net/netip"
+	"slices"
 	"sync"
 	"time"
 
@@ -38,8 +38,8 @@ type ID struct {
 
 	// Only the thread touches these.
 	handler Handler
-	lost    error // why handle no longer names this id
-	joined  bool  // the id has had memberships
+	lost    error    // why handle no longer names this id
+	joins   []uint64 // the UIDs of its memberships
 }
 
 // Create makes an id in a port space.
@@ -89,8 +89,8 @@ func (id *ID) do(job func(*thread) error) error {
 func (id *ID) forget(why error) {
 	id.lost = why
 	delete(id.thread.ids, id.uid)
-	if id.joined {
-		maps.DeleteFunc(id.thread.ids, func(_ uint64, owner *ID) bool { return owner == id })
+	for _, uid := range id.joins {
+		delete(id.thread.ids, uid)
 	}
 }
 
@@ -235,7 +235,8 @@ func (id *ID) Join(group netip.Addr, sendOnly bool, started func(Membership)) er
 		if err := query(t, abi.CMCmdJoinMcast, &request, &joined); err != nil {
 			return err
 		}
-		t.ids[request.UID], id.joined = id, true
+		t.ids[request.UID] = id
+		id.joins = append(id.joins, request.UID)
 		started(Membership{UID: request.UID, handle: joined.ID})
 		return nil
 	})
@@ -251,6 +252,7 @@ func (id *ID) Leave(m Membership) error {
 			return err
 		}
 		delete(t.ids, m.UID)
+		id.joins = slices.DeleteFunc(id.joins, func(uid uint64) bool { return uid == m.UID })
 		return nil
 	})
 }

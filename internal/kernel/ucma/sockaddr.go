@@ -2,14 +2,13 @@ package ucma
 
 import (
 	"encoding/binary"
-	"fmt"
-	"net"
 	"net/netip"
 	"strconv"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/goverbs/goverbs/internal/kernel/abi"
+	"github.com/goverbs/goverbs/internal/kernel/ifaddr"
 )
 
 // Offsets in sockaddr_in and sockaddr_in6.
@@ -35,15 +34,11 @@ func putSockaddr(raw *abi.SockaddrStorage, addr netip.AddrPort) (uint16, error) 
 	binary.NativeEndian.PutUint16(raw[:], unix.AF_INET6)
 	copy(raw[ipv6At:], ip.AsSlice())
 	if zone := ip.Zone(); zone != "" {
-		index, err := strconv.ParseUint(zone, 10, 32)
+		link, err := ifaddr.Zone(zone)
 		if err != nil {
-			link, err := net.InterfaceByName(zone)
-			if err != nil {
-				return 0, fmt.Errorf("zone %q: %w", zone, err)
-			}
-			index = uint64(link.Index)
+			return 0, err
 		}
-		binary.NativeEndian.PutUint32(raw[scopeAt:], uint32(index))
+		binary.NativeEndian.PutUint32(raw[scopeAt:], uint32(link.Index))
 	}
 	return unix.SizeofSockaddrInet6, nil
 }

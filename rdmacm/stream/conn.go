@@ -33,7 +33,7 @@ type Conn struct {
 	config *Config
 
 	// Each is held for a whole call, and lets its holder copy to or from a
-	// ring without mu. Close takes both before it unmaps the rings.
+	// buffer without mu. Close takes both before it unmaps the buffers.
 	readTurn, writeTurn sync.Mutex
 
 	mu              sync.Mutex
@@ -43,18 +43,19 @@ type Conn struct {
 	failure         error // why the link has stopped
 	closed          bool
 	keepAlive       *time.Timer
+	spare           spare
 
-	// Who waits, and how: see pump.go.
+	// Who waits, and how: see poll.go.
 	changed     sync.Cond
 	polling     bool // someone is waiting on the CQ, and owns batch
 	batch       [sendDepth + wire.Receives]work.Completion
 	pollContext context.Context
 	interrupt   context.CancelFunc
-	waits       uint64 // counts the starts and ends of the program's waits
-	rouse       chan struct{}
+	waits       uint64        // counts the starts and ends of the program's waits
+	resume      chan struct{} // ends a pause of the background poller
 
-	pumping sync.WaitGroup
-	closing sync.Once
+	background sync.WaitGroup
+	closing    sync.Once
 }
 
 var _ net.Conn = (*Conn)(nil)
@@ -66,11 +67,11 @@ func (c *Conn) Read(p []byte) (int, error) {
 	defer c.readTurn.Unlock()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	defer c.handOver()
+	defer c.handOverLocked()
 	for n := 0; ; {
-		offset, length := c.flow.Readable()
+		data := c.flow.In.Readable()
 		switch {
-		case n > 0 && (n == len(p) || length == 0 || c.closed):
+		case n > 0 && (n == len(p) || len(data) == 0 || c.closed):
 			return n, nil
 		case c.closed:
 			return 0, c.opError("read", net.ErrClosed)
@@ -78,17 +79,17 @@ func (c *Conn) Read(p []byte) (int, error) {
 			return 0, c.opError("read", os.ErrDeadlineExceeded)
 		case len(p) == 0:
 			return 0, nil
-		case length > 0:
-			length = c.copy(p[n:], c.link.in[offset:offset+length])
-			c.flow.Consumed(length)
-			c.flush()
-			n += length
+		case len(data) > 0:
+			copied := c.copyLocked(p[n:], data)
+			c.flow.In.Consumed(copied)
+			c.flushLocked()
+			n += copied
 		case c.flow.PeerFinished():
 			return 0, io.EOF
 		case c.failure != nil:
 			return 0, c.opError("read", c.failure)
 		default:
-			c.await()
+			c.waitLocked()
 		}
 	}
 }
@@ -99,29 +100,38 @@ func (c *Conn) Write(p []byte) (int, error) {
 	defer c.writeTurn.Unlock()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	defer c.handOver()
+	defer c.handOverLocked()
 	for n := 0; ; {
-		if err := c.writeError(); err != nil {
+		if err := c.writeErrorLocked(); err != nil {
 			return n, c.opError("write", err)
 		}
-		offset, length := c.flow.Writable()
-		if length == 0 && n < len(p) {
-			c.await()
+		if len(p) == 0 {
+			return 0, nil
+		}
+		var room []byte
+		if c.stagingReadyLocked(len(p) - n) {
+			room = c.flow.Out.Reserve(len(p) - n)
+		}
+		if len(room) == 0 {
+			if c.failure == nil {
+				c.waitLocked()
+			}
 			continue
 		}
-		length = c.copy(c.link.out[offset:offset+length], p[n:])
+		copied := c.copyLocked(room, p[n:])
 		if c.flow.Finished() {
-			continue // it happened during the copy, and nothing may follow the end
+			copied = 0 // it happened during the copy, and nothing may follow the end
 		}
-		c.flow.Wrote(length)
-		c.flush()
-		if n += length; n == len(p) {
+		c.flow.Out.Wrote(copied)
+		c.flushLocked()
+		n += copied
+		if n == len(p) {
 			return n, nil
 		}
 	}
 }
 
-func (c *Conn) writeError() error {
+func (c *Conn) writeErrorLocked() error {
 	switch {
 	case c.closed:
 		return net.ErrClosed
@@ -135,8 +145,8 @@ func (c *Conn) writeError() error {
 	return c.failure
 }
 
-// copy lets go of mu meanwhile.
-func (c *Conn) copy(to, from []byte) int {
+// copyLocked lets go of mu meanwhile.
+func (c *Conn) copyLocked(to, from []byte) int {
 	c.mu.Unlock()
 	defer c.mu.Lock()
 	return copy(to, from)
@@ -154,9 +164,9 @@ func (c *Conn) CloseWrite() error {
 		return c.opError("close", c.failure)
 	}
 	c.flow.Finish()
-	c.flush()
-	c.wake()
-	c.handOver()
+	c.flushLocked()
+	c.wakeLocked()
+	c.handOverLocked()
 	return nil
 }
 
@@ -172,7 +182,7 @@ func (c *Conn) Close() error {
 		c.writeTurn.Lock()
 		defer c.writeTurn.Unlock()
 		err = errors.Join(err, c.link.cm.Close())
-		c.pumping.Wait()
+		c.background.Wait()
 	})
 	return c.opError("close", err)
 }
@@ -184,21 +194,21 @@ func (c *Conn) linger() error {
 	if c.keepAlive != nil {
 		c.keepAlive.Stop()
 	}
-	c.readBy.set(c, time.Time{})
-	c.writeBy.set(c, time.Now().Add(c.config.Linger))
-	defer c.writeBy.set(c, time.Time{})
-	c.wake()
+	c.readBy.setLocked(c, time.Time{})
+	c.writeBy.setLocked(c, time.Now().Add(c.config.Linger))
+	defer c.writeBy.setLocked(c, time.Time{})
+	c.wakeLocked()
 	c.flow.Close()
-	c.flush()
+	c.flushLocked()
 	for c.failure == nil && (!c.flow.Drained() || c.sending > 0) {
 		if c.writeBy.expired {
-			c.fail(os.ErrDeadlineExceeded)
+			c.failLocked(os.ErrDeadlineExceeded)
 			break
 		}
-		c.await()
+		c.waitLocked()
 	}
-	c.fail(net.ErrClosed)
-	if n := c.flow.Undelivered(); n > 0 && !c.flow.PeerClosed() {
+	c.failLocked(net.ErrClosed)
+	if n := c.flow.Out.Undelivered(); n > 0 && !c.flow.PeerClosed() {
 		return fmt.Errorf("the last %d bytes may not have arrived: %w", n, c.failure)
 	}
 	return nil
@@ -226,7 +236,7 @@ func (c *Conn) setDeadline(t time.Time, deadlines ...*deadline) error {
 		return c.opError("set", net.ErrClosed)
 	}
 	for _, d := range deadlines {
-		d.set(c, t)
+		d.setLocked(c, t)
 	}
 	return nil
 }

@@ -8,7 +8,7 @@ type deadline struct {
 	expired bool
 }
 
-func (d *deadline) set(c *Conn, t time.Time) {
+func (d *deadline) setLocked(c *Conn, t time.Time) {
 	if d.timer != nil {
 		d.timer.Stop()
 		d.timer = nil
@@ -20,7 +20,7 @@ func (d *deadline) set(c *Conn, t time.Time) {
 	left := time.Until(t)
 	if left <= 0 {
 		d.expired = true
-		c.wake()
+		c.wakeLocked()
 		return
 	}
 	var timer *time.Timer
@@ -29,7 +29,7 @@ func (d *deadline) set(c *Conn, t time.Time) {
 		defer c.mu.Unlock()
 		if d.timer == timer { // else it fired while it was being replaced
 			d.expired = true
-			c.wake()
+			c.wakeLocked()
 		}
 	})
 	d.timer = timer

@@ -24,8 +24,9 @@ type Config struct {
 	// Data and Prepare are not used.
 	CM rdmacm.Config
 	// BufferSize is how many bytes may be written and not yet read, each way:
-	// 4 KiB to 1 GiB, and 256 KiB by default. The ends agree on the smaller.
-	// A connection locks twice this much memory.
+	// 4 KiB to 1 GiB. The ends agree on the smaller. If it is set, a connection
+	// locks twice this much memory from the start. By default it locks 20 KiB,
+	// and its buffers grow to 256 KiB while the process can spare the memory.
 	BufferSize int
 	// KeepAlive is how often the peer's device is probed, so that Read fails
 	// when its host is gone. The default is 15 s; negative means never.
@@ -39,11 +40,10 @@ type Config struct {
 
 func (c *Config) settle() error {
 	c.CM.PortSpace, c.CM.Data = rdmacm.TCP, nil
-	c.BufferSize = cmp.Or(c.BufferSize, 256<<10)
 	c.KeepAlive = cmp.Or(c.KeepAlive, 15*time.Second)
 	c.Linger = cmp.Or(c.Linger, 30*time.Second)
 	c.Logger = cmp.Or(c.Logger, slog.Default())
-	if c.BufferSize < wire.MinRing || c.BufferSize > wire.MaxRing {
+	if c.BufferSize != 0 && (c.BufferSize < wire.MinRing || c.BufferSize > wire.MaxRing) {
 		return fmt.Errorf("a BufferSize of %d is outside %d to %d", c.BufferSize, wire.MinRing, wire.MaxRing)
 	}
 	return nil
@@ -54,16 +54,24 @@ func Dial(ctx context.Context, address string, config Config) (*Conn, error) {
 	if err := config.settle(); err != nil {
 		return nil, &net.OpError{Op: "dial", Net: network, Err: err}
 	}
-	cm, err := rdmacm.Resolve(ctx, address, config.CM)
+	var connected *link
+	_, err := rdmacm.DialFunc(ctx, address, config.CM, func(ctx context.Context, cm *rdmacm.Conn) (err error) {
+		connected, err = connect(ctx, cm, config.BufferSize)
+		return err
+	})
 	if err != nil {
 		return nil, err
 	}
+	return start(connected, &config), nil
+}
+
+func connect(ctx context.Context, cm *rdmacm.Conn, bufferSize int) (*link, error) {
 	failed := func(err error) error {
 		return &net.OpError{Op: "dial", Net: network, Addr: Addr{cm.RemoteAddr()}, Err: err}
 	}
-	link, err := newLink(cm, config.BufferSize)
+	link, err := newLink(ctx, cm, sizesFor(bufferSize, wire.MaxRing))
 	if err != nil {
-		return nil, failed(errors.Join(err, cm.Close()))
+		return nil, failed(err)
 	}
 	if err := cm.Connect(ctx, link.hello().Marshal()); err != nil {
 		if refusal, ok := errors.AsType[*rdmacm.RejectError](err); ok {
@@ -71,11 +79,10 @@ func Dial(ctx context.Context, address string, config Config) (*Conn, error) {
 				err = fmt.Errorf("%w: %q", err, why)
 			}
 		}
-		return nil, errors.Join(err, cm.Close())
+		return nil, err
 	}
-	hello, err := wire.ParseHello(cm.PeerData())
-	if err != nil {
-		return nil, failed(errors.Join(err, cm.Close()))
+	if link.peer, err = wire.ParseHello(cm.PeerData()); err != nil {
+		return nil, failed(err)
 	}
-	return start(link, hello, &config), nil
+	return link, nil
 }

@@ -2,7 +2,6 @@ package stream
 
 import (
 	"context"
-	"errors"
 
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/rdmacm/stream/internal/wire"
@@ -10,51 +9,107 @@ import (
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
-// sendDepth has room for a message to each of the peer's receives.
-const sendDepth = wire.Receives
+const (
+	sendDepth = 32
+	// controlArea has a slot for each receive.
+	controlArea = wire.Receives * wire.ControlSize
+	ringAccess  = uverbs.LocalWrite | uverbs.RemoteWrite
+)
 
-// link is a connection's queue pair and its two rings. They are separate
-// regions, so that the peer's key opens only the incoming one.
+// link is a connection's queue pair, and the memory that it can't do without.
 type link struct {
-	cm          *rdmacm.Conn
-	qp          *uverbs.QP
-	cq          *uverbs.CQ
-	inMR, outMR *uverbs.MR
-	in, out     []byte
-	peer        work.Remote
+	cm    *rdmacm.Conn
+	qp    *uverbs.QP
+	cq    *uverbs.CQ
+	limit int
+	// ring is the first incoming ring. It is a region of its own, so that the
+	// peer's key opens nothing else.
+	ring *uverbs.MR
+	// local has the control area, and then the first staging buffer.
+	local   *uverbs.MR
+	staging work.Local // the present one
+	peer    wire.Hello
+
+	slots    [wire.Receives]work.Local
+	receives []work.Recv // waiting to be posted
 }
 
-// receives have no buffers: the data goes straight into the ring.
-var receives [wire.Receives]work.Recv
-
 // newLink leaves what it made to cm's Close.
-func newLink(cm *rdmacm.Conn, size int) (*link, error) {
-	err := cm.CreateQP(uverbs.QPConfig{SendDepth: sendDepth, RecvDepth: wire.Receives, SignalAll: true})
-	if err != nil {
-		return nil, err
+func newLink(ctx context.Context, cm *rdmacm.Conn, size sizes) (*link, error) {
+	l := &link{cm: cm, limit: size.limit}
+	for _, lock := range []func() error{
+		func() error {
+			return cm.CreateQP(uverbs.QPConfig{SendDepth: sendDepth, RecvDepth: wire.Receives, InlineSize: wire.ControlSize, SignalAll: true})
+		},
+		func() (err error) {
+			l.ring, err = cm.PD().Alloc(size.ring, ringAccess)
+			return err
+		},
+		func() (err error) {
+			l.local, err = cm.PD().Alloc(size.local, uverbs.LocalWrite)
+			return err
+		},
+	} {
+		if err := lockEssential(ctx, lock); err != nil {
+			return nil, err
+		}
 	}
-	l := &link{cm: cm, qp: cm.QP(), cq: cm.CQ()}
-	if l.inMR, err = cm.PD().Alloc(size, uverbs.LocalWrite|uverbs.RemoteWrite); err != nil {
-		return nil, err
+	l.qp, l.cq = cm.QP(), cm.CQ()
+	for slot := range l.slots {
+		l.slots[slot] = l.local.Local(slot*wire.ControlSize, wire.ControlSize)
+		l.reuse(uint64(slot))
 	}
-	if l.outMR, err = cm.PD().Alloc(size, 0); err != nil {
-		return nil, err
-	}
-	l.in, l.out = l.inMR.Bytes(), l.outMR.Bytes()
-	_, err = l.qp.PostRecv(receives[:])
-	return l, err
+	return l, l.postReceives()
 }
 
 func (l *link) hello() wire.Hello {
-	ring := l.inMR.Remote(0, len(l.in))
-	return wire.Hello{Size: ring.Length, Key: ring.Key, Addr: ring.Addr}
+	ring := l.ring.Remote(0, l.ring.Len())
+	return wire.Hello{Limit: uint32(l.limit), Ring: wire.Ring{Size: ring.Length, Key: ring.Key, Addr: ring.Addr}}
 }
 
-// send posts m, with its length as the request's id.
-func (l *link) send(m wire.Message) error {
-	request := work.Send{ID: uint64(m.Length), Op: work.OpWriteImm, Imm: m.Imm, Remote: l.peer.Slice(m.Offset, m.Length)}
-	if m.Length > 0 {
-		request.Local = []work.Local{l.outMR.Local(m.Offset, m.Length)}
+// stageIn makes sends come from mr, from offset on, and returns that memory.
+func (l *link) stageIn(mr *uverbs.MR, offset int) []byte {
+	l.staging = mr.Local(offset, mr.Len()-offset)
+	return mr.Bytes()[offset:]
+}
+
+// parse returns the message that completed a receive.
+func (l *link) parse(done *work.Completion) (wire.Message, error) {
+	if done.Op == work.OpRecvWriteImm {
+		return wire.ParseData(done.Length, done.Imm), nil
+	}
+	slot := l.local.Bytes()[done.ID*wire.ControlSize:]
+	return wire.ParseControl(slot[:min(done.Length, wire.ControlSize)])
+}
+
+// reuse has the next postReceives post a slot.
+func (l *link) reuse(slot uint64) {
+	l.receives = append(l.receives, work.Recv{ID: slot, Local: l.slots[slot : slot+1]})
+}
+
+func (l *link) postReceives() error {
+	if len(l.receives) == 0 {
+		return nil
+	}
+	_, err := l.qp.PostRecv(l.receives)
+	l.receives = l.receives[:0]
+	return err
+}
+
+// send posts m, with the length of its data as the request's id.
+func (l *link) send(m *wire.Message, data wire.Transfer) error {
+	if m.Kind == wire.Control {
+		var control [wire.ControlSize]byte
+		_, err := l.qp.PostSend([]work.Send{{Op: work.OpSend, Inline: m.AppendControl(control[:0])}})
+		return err
+	}
+	request := work.Send{
+		ID: uint64(data.Length), Op: work.OpWrite,
+		Local:  []work.Local{l.staging.Slice(data.Offset, data.Length)},
+		Remote: work.Remote{Addr: data.Addr, Length: uint32(data.Length), Key: data.Key},
+	}
+	if m.Kind == wire.Data {
+		request.Op, request.Imm = work.OpWriteImm, m.Imm()
 	}
 	_, err := l.qp.PostSend([]work.Send{request})
 	return err
@@ -62,21 +117,12 @@ func (l *link) send(m wire.Message) error {
 
 // probe asks the peer's device for an acknowledgement, unnoticed by its program.
 func (l *link) probe() error {
-	_, err := l.qp.PostSend([]work.Send{{Op: work.OpWrite, Remote: l.peer.Slice(0, 0)}})
+	_, err := l.qp.PostSend([]work.Send{{Op: work.OpWrite, Remote: work.Remote{Addr: l.peer.Ring.Addr, Key: l.peer.Ring.Key}}})
 	return err
 }
 
-// flushed returns why the queue pair was stopped. The connection manager does
-// that just before it has its reason ready, and a device does it unasked.
-func (l *link) flushed() error {
-	if err := l.cm.Err(); err != nil {
-		return err
-	}
-	return errors.New("the peer disconnected, or the queue pair failed")
-}
-
-// hangUp stops the queue pair and tells the peer, without waiting for an answer.
-func (l *link) hangUp() {
+// disconnect stops the queue pair and tells the peer, without waiting for an answer.
+func (l *link) disconnect() {
 	ctx, cancel := context.WithCancel(context.Background())
 	cancel()
 	_ = l.cm.Disconnect(ctx)

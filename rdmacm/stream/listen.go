@@ -3,9 +3,11 @@ package stream
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net"
 	"sync"
 
+	"github.com/goverbs/goverbs/internal/wait/accept"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/rdmacm/stream/internal/wire"
 	"github.com/goverbs/goverbs/uverbs"
@@ -48,42 +50,48 @@ func Listen(ctx context.Context, address string, config Config) (*Listener, erro
 	return l, nil
 }
 
-// serve shakes hands with several peers at once, so that a silent one holds
-// up nobody.
 func (l *Listener) serve(ctx context.Context) {
-	unclaimed := make(chan struct{}, maxUnclaimed)
-	for {
-		unclaimed <- struct{}{} // each holder lets go once ctx ends
-		request, err := l.cm.Request(ctx)
-		if ctx.Err() != nil && err != nil || errors.Is(err, net.ErrClosed) || errors.Is(err, uverbs.ErrDeviceRemoved) {
-			l.end(err)
-			return
-		}
-		l.running.Go(func() {
-			defer func() { <-unclaimed }()
-			if err == nil {
-				err = l.admit(ctx, request)
-			}
-			if err != nil && ctx.Err() == nil {
-				l.config.Logger.WarnContext(ctx, "stream: refused a connection", "listener", l.Addr(), "error", err)
-			}
-		})
+	warn := func(err error) {
+		l.config.Logger.WarnContext(ctx, "stream: refused a connection", "listener", l.Addr(), "error", err)
 	}
+	l.end(accept.Loop[*rdmacm.Conn]{
+		Limit: maxUnclaimed,
+		Next:  l.cm.Request,
+		Handshake: func(ctx context.Context, request *rdmacm.Conn) {
+			if err := l.admit(ctx, request); err != nil && ctx.Err() == nil {
+				warn(err)
+			}
+		},
+		Final: func(err error) bool {
+			return errors.Is(err, net.ErrClosed) || errors.Is(err, uverbs.ErrDeviceRemoved) || errors.Is(err, rdmacm.ErrAddrChanged)
+		},
+		Warn: warn,
+	}.Run(ctx))
+}
+
+// refusal words an error so that it fits a rejection.
+func refusal(err error) []byte {
+	why := err.Error()
+	if short, ok := errors.AsType[*uverbs.MemlockError](err); ok {
+		why = fmt.Sprintf("the listener's memlock limit of %d bytes has no room for another connection; raise it with ulimit -l", short.Limit)
+	}
+	return wire.Refusal(rdmacm.RejectText(why, rdmacm.MaxRejectData-wire.RefusalHeader))
 }
 
 func (l *Listener) admit(ctx context.Context, request *rdmacm.Conn) error {
 	hello, err := wire.ParseHello(request.PeerData())
 	var link *link
 	if err == nil {
-		link, err = newLink(request, min(l.config.BufferSize, int(hello.Size)))
+		link, err = newLink(ctx, request, sizesFor(l.config.BufferSize, int(hello.Limit)))
 	}
 	if err != nil {
-		return errors.Join(err, request.Reject(wire.Refusal(err.Error(), rdmacm.MaxRejectData)))
+		return errors.Join(err, request.Reject(refusal(err)))
 	}
+	link.peer = hello
 	if err := request.Accept(ctx, link.hello().Marshal()); err != nil {
 		return errors.Join(err, request.Close())
 	}
-	c := start(link, hello, &l.config)
+	c := start(link, &l.config)
 	select {
 	case l.ready <- c:
 	case <-ctx.Done():
@@ -93,7 +101,8 @@ func (l *Listener) admit(ctx context.Context, request *rdmacm.Conn) error {
 }
 
 // Accept waits for the next connection. It fails only once the listener is
-// closed or its device is gone; other trouble goes to the peer and the Logger.
+// closed, or its device or address is gone; other trouble goes to the peer and
+// the Logger.
 func (l *Listener) Accept() (net.Conn, error) {
 	select {
 	case c := <-l.ready:

@@ -25,11 +25,11 @@ func TestABadPeerLosesOnlyItsOwnConnection(t *testing.T) {
 	testenv.CheckLeaks(t)
 	l := listen(t, stream.Config{})
 	client, server := connect(t, l, stream.Config{})
-	hello := wire.Hello{Size: wire.MinRing}.Marshal()
+	hello := wire.Hello{Limit: wire.MinRing, Ring: wire.Ring{Size: wire.MinRing}}.Marshal()
 
-	later := wire.Hello{Size: wire.MinRing}.Marshal()
+	later := wire.Hello{Limit: wire.MinRing, Ring: wire.Ring{Size: wire.MinRing}}.Marshal()
 	later[4]++
-	for want, data := range map[string][]byte{"not a goverbs stream": []byte("GET / HTTP/1.1"), "version 2": later} {
+	for want, data := range map[string][]byte{"not a goverbs stream": []byte("GET / HTTP/1.1"), "version 3": later} {
 		_, err := dialRaw(t.Context(), l, data)
 		if refusal, ok := errors.AsType[*rdmacm.RejectError](err); !ok || !strings.Contains(string(refusal.Data), want) {
 			t.Errorf("got %v, want a refusal with %q", err, want)
@@ -37,8 +37,8 @@ func TestABadPeerLosesOnlyItsOwnConnection(t *testing.T) {
 	}
 
 	for want, request := range map[string]work.Send{
-		"used a Send":   {Op: work.OpSend},
-		"freed 5 bytes": {Op: work.OpWriteImm, Imm: 5},
+		"control message of 0 bytes": {Op: work.OpSend},
+		"freed 5 bytes":              {Op: work.OpWriteImm, Imm: 5},
 	} {
 		bad := check.Must(dialRaw(t.Context(), l, hello))
 		victim := check.Must(l.Accept())
@@ -58,7 +58,7 @@ func TestDialToSomethingElse(t *testing.T) {
 	defer l.Close()
 	served := make(chan error, 1)
 	go func() {
-		err := check.Must(l.Request(t.Context())).Reject(wire.Refusal("out of \x1bmemory", rdmacm.MaxRejectData))
+		err := check.Must(l.Request(t.Context())).Reject(wire.Refusal("out of \x1bmemory"))
 		c := check.Must(l.Accept(t.Context()))
 		<-c.Done()
 		served <- errors.Join(err, c.Close())

@@ -1,11 +1,9 @@
 package stream
 
-// Whoever has to wait takes the completions itself, so that no message pays
+// A Read or Write that has to wait polls the CQ itself, so that no message pays
 // for waking a second goroutine. One polls at a time, and the others wait for
-// it. The pump stands in when nobody has waited for a while, so that data and
-// credits also move while the program neither reads nor writes.
-//
-// The methods here need mu, except for pump, probe and abort.
+// it. A background poller stands in when nobody has waited for a while, so that
+// data and credits also move while the program neither reads nor writes.
 
 import (
 	"context"
@@ -14,40 +12,46 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/fabric/flush"
 	"github.com/goverbs/goverbs/rdmacm/stream/internal/wire"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
-// napTime is how long the pump leaves the polling to a program that did some.
-const napTime = 10 * time.Millisecond
+// pollerPause is how long the background poller leaves the CQ to a program
+// that has just polled it.
+const pollerPause = 10 * time.Millisecond
 
 // start makes a Conn of an established link.
-func start(link *link, peer wire.Hello, config *Config) *Conn {
-	link.peer = work.Remote{Addr: peer.Addr, Length: peer.Size, Key: peer.Key}
-	c := &Conn{link: link, config: config, flow: wire.NewFlow(min(len(link.in), int(peer.Size))), rouse: make(chan struct{}, 1)}
+func start(link *link, config *Config) *Conn {
+	c := &Conn{link: link, config: config, resume: make(chan struct{}, 1)}
+	c.flow = wire.NewFlow(link.stageIn(link.local, controlArea), link.ring.Bytes(), link.limit, link.peer)
 	c.changed.L = &c.mu
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if config.KeepAlive > 0 {
 		c.keepAlive = time.AfterFunc(config.KeepAlive, c.probe)
 	}
-	c.pumping.Go(c.pump)
+	c.background.Go(func() {
+		c.pollInBackground()
+		c.link.disconnect()
+		c.releaseSpare()
+	})
 	return c
 }
 
-// await returns when something may have changed.
-func (c *Conn) await() {
+// waitLocked returns when something may have changed. It lets go of mu meanwhile.
+func (c *Conn) waitLocked() {
 	c.waits++
 	if c.polling {
 		c.changed.Wait()
 	} else {
-		c.poll()
+		c.pollLocked()
 	}
 	c.waits++
 }
 
-// wake makes everyone who waits look again.
-func (c *Conn) wake() {
+// wakeLocked makes everyone who waits look again.
+func (c *Conn) wakeLocked() {
 	c.changed.Broadcast()
 	if c.polling && c.pollContext != nil {
 		c.interrupt()
@@ -55,7 +59,8 @@ func (c *Conn) wake() {
 	}
 }
 
-func (c *Conn) poll() {
+// pollLocked waits for completions and handles them. It lets go of mu meanwhile.
+func (c *Conn) pollLocked() {
 	if c.pollContext == nil {
 		c.pollContext, c.interrupt = context.WithCancel(context.Background())
 	}
@@ -68,109 +73,107 @@ func (c *Conn) poll() {
 	if errors.Is(err, context.Canceled) {
 		err = nil
 	}
-	c.polled(n, err)
+	c.handleBatchLocked(n, err)
 }
 
-func (c *Conn) polled(n int, err error) {
-	if err = errors.Join(err, c.complete(c.batch[:n])); err != nil {
-		c.fail(err)
+func (c *Conn) handleBatchLocked(n int, pollErr error) {
+	if err := errors.Join(pollErr, c.completeLocked(c.batch[:n])); err != nil {
+		c.failLocked(err)
 	}
-	c.flush()
+	c.resizeLocked()
+	c.flushLocked()
 	c.changed.Broadcast()
 }
 
-// handOver sees to it that what a call leaves unsent doesn't wait out a nap.
-func (c *Conn) handOver() {
+// handOverLocked ends a call. If that leaves something unsent, the background
+// poller takes over without its pause.
+func (c *Conn) handOverLocked() {
 	if c.polling || c.failure != nil || c.flow.Drained() {
 		return
 	}
-	if c.polled(c.link.cq.Poll(c.batch[:])); !c.flow.Drained() {
-		c.rousePump()
+	c.handleBatchLocked(c.link.cq.Poll(c.batch[:]))
+	if !c.flow.Drained() {
+		c.resumePoller()
 	}
 }
 
-func (c *Conn) rousePump() {
+func (c *Conn) resumePoller() {
 	select {
-	case c.rouse <- struct{}{}:
+	case c.resume <- struct{}{}:
 	default:
 	}
 }
 
-func (c *Conn) pump() {
-	defer c.link.hangUp()
-	nap := time.NewTimer(napTime)
-	defer nap.Stop()
+func (c *Conn) pollInBackground() {
+	pause := time.NewTimer(pollerPause)
+	defer pause.Stop()
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for seen := uint64(0); c.failure == nil; {
 		switch quiet := c.waits == seen; {
 		case !c.polling && (quiet || !c.flow.Drained()):
-			c.poll()
-		case quiet: // a long wait, during which idling must cost nothing
+			c.pollLocked()
+		case quiet: // the program is in a long wait, which must cost no timer
 			c.changed.Wait()
 		default:
 			seen = c.waits
 			c.mu.Unlock()
-			nap.Reset(napTime)
+			pause.Reset(pollerPause)
 			select {
-			case <-nap.C:
-			case <-c.rouse:
+			case <-pause.C:
+			case <-c.resume:
 			}
 			c.mu.Lock()
 		}
 	}
 }
 
-func (c *Conn) complete(batch []work.Completion) error {
-	received := 0
+func (c *Conn) completeLocked(batch []work.Completion) error {
 	for i := range batch {
 		switch done := &batch[i]; {
-		case done.Status == work.Flushed:
-			return c.link.flushed()
 		case done.Status != work.Success:
-			return done.Err()
-		case done.Op == work.OpRecv:
-			return fmt.Errorf("%w: the peer used a Send", wire.ErrProtocol)
-		case done.Op == work.OpRecvWriteImm:
-			if err := c.flow.Receive(done.Length, done.Imm); err != nil {
+			return flush.Cause(c.link.cm, done)
+		case done.Op.IsRecv():
+			m, err := c.link.parse(done)
+			if err != nil {
 				return err
 			}
-			received++
+			if err := c.flow.Receive(m); err != nil {
+				return err
+			}
+			c.link.reuse(done.ID)
 		default:
 			c.sending--
-			c.flow.Delivered(int(done.ID))
+			c.flow.Out.Delivered(int(done.ID))
 		}
 	}
-	if received == 0 {
-		return nil
-	}
-	_, err := c.link.qp.PostRecv(receives[:received])
-	return err
+	return c.link.postReceives()
 }
 
-// flush sends what the flow control allows.
-func (c *Conn) flush() {
+// flushLocked sends what the flow control allows.
+func (c *Conn) flushLocked() {
 	for c.failure == nil && c.sending < sendDepth {
-		m, ok := c.flow.Next()
+		m, data, ok := c.flow.Next()
 		if !ok {
 			return
 		}
-		c.posted(c.link.send(m))
+		c.postedLocked(c.link.send(&m, data))
 	}
 }
 
-func (c *Conn) posted(err error) {
-	if c.sending++; err != nil {
-		c.fail(err)
+func (c *Conn) postedLocked(err error) {
+	c.sending++
+	if err != nil {
+		c.failLocked(err)
 	}
 }
 
-func (c *Conn) fail(why error) {
+func (c *Conn) failLocked(why error) {
 	if c.failure == nil {
 		c.failure = fmt.Errorf("%w: %w", syscall.ECONNRESET, why)
 	}
-	c.wake()
-	c.rousePump()
+	c.wakeLocked()
+	c.resumePoller()
 }
 
 func (c *Conn) probe() {
@@ -180,15 +183,15 @@ func (c *Conn) probe() {
 		return
 	}
 	if c.sending == 0 { // otherwise those requests are the probe
-		c.posted(c.link.probe())
+		c.postedLocked(c.link.probe())
 	}
 	c.keepAlive.Reset(c.config.KeepAlive)
 }
 
-// abort closes without the word that would make it a clean end for the peer.
+// abort closes the connection so that the peer reads a reset, not io.EOF.
 func (c *Conn) abort() {
 	c.mu.Lock()
-	c.fail(syscall.ECONNABORTED)
+	c.failLocked(syscall.ECONNABORTED)
 	c.mu.Unlock()
 	_ = c.Close() // nothing was written
 }

@@ -5,11 +5,13 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
+	"fmt"
 	"io"
 	"log/slog"
 	"net"
 	"net/netip"
 	"os"
+	"slices"
 	"strings"
 	"sync"
 	"syscall"
@@ -19,6 +21,7 @@ import (
 	"golang.org/x/net/nettest"
 
 	"github.com/goverbs/goverbs/internal/testkit/check"
+	"github.com/goverbs/goverbs/internal/testkit/names"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/rdmacm/stream"
 	"github.com/goverbs/goverbs/testenv"
@@ -208,9 +211,75 @@ func TestKilledPeerIsNoCleanEnd(t *testing.T) {
 	}
 }
 
+// printer greets, and prints what it then reads.
+var printer = testenv.NewRole("printer", func(args []string) error {
+	c := check.Must(stream.Dial(context.Background(), args[0], across(stream.Config{})))
+	check.Must(c.Write([]byte("h")))
+	data, err := io.ReadAll(c)
+	fmt.Printf("%x", data)
+	return errors.Join(err, c.Close())
+})
+
+func TestSmallWritesToAStoppedProcessAllArrive(t *testing.T) {
+	l := listen(t, stream.Config{})
+	peer := testenv.Start(t, testenv.Command{Role: printer, Args: []string{l.Addr().String()}})
+	c := check.Must(l.Accept())
+	defer c.Close()
+	check.Must(io.ReadFull(c, make([]byte, 1)))
+	peer.Signal(syscall.SIGSTOP)
+	check.Eventually(t, "the peer to stop", func() bool {
+		return bytes.Contains(check.Must(os.ReadFile(fmt.Sprintf("/proc/%d/stat", peer.Pid()))), []byte(") T "))
+	})
+	data := random(16_000)
+	for chunk := range slices.Chunk(data, 100) {
+		check.Must(c.Write(chunk))
+	}
+	check.OK(t, c.(*stream.Conn).CloseWrite())
+	check.OK(t, c.Close())
+	peer.Signal(syscall.SIGCONT)
+	if result := peer.Wait(); result.Status != 0 || result.Stdout != fmt.Sprintf("%x", data) {
+		t.Errorf("%d of %d bytes arrived, or they differ: %s", len(result.Stdout)/2, len(data), result.Stderr)
+	}
+}
+
+func TestDialTriesEachAddressOfAName(t *testing.T) {
+	a, b := testenv.Devices()
+	l := listen(t, stream.Config{})
+	address := fmt.Sprintf("%s:%d", names.Serve(t, a.IPv4, b.IPv4), l.Addr().(stream.Addr).AddrPort.Port())
+	c, err := stream.Dial(t.Context(), address, across(stream.Config{}))
+	check.OK(t, err)
+	check.OK(t, c.Close())
+}
+
+func TestAcceptFailsOnceTheAddressIsGone(t *testing.T) {
+	_, b := testenv.Devices()
+	floating := netip.MustParseAddr("192.0.2.77")
+	b.AddAddr(t, floating)
+	l := check.Must(stream.Listen(t.Context(), floating.String()+":0", stream.Config{CM: rdmacm.Config{RebindTimeout: time.Millisecond}}))
+	defer l.Close()
+	b.RemoveAddr(t, floating)
+	_, err := l.Accept()
+	check.Is(t, err, rdmacm.ErrAddrChanged)
+}
+
+func TestSettingTheClockExpiresNoDeadline(t *testing.T) {
+	if os.Getenv("GOVERBS_DEVICE") != "" {
+		t.Skip("it sets the clock, so it runs only in a guest")
+	}
+	step := func(by time.Duration) {
+		check.OK(t, syscall.Settimeofday(new(syscall.NsecToTimeval(time.Now().Add(by).UnixNano()))))
+	}
+	client, server := pair(t, stream.Config{})
+	check.OK(t, client.SetDeadline(time.Now().Add(time.Hour)))
+	check.OK(t, server.SetDeadline(time.Now().Add(time.Hour).Round(0))) // without a monotonic reading
+	step(2 * time.Hour)
+	defer step(-2 * time.Hour)
+	exchange(t, client, server, 100_000)
+}
+
 func TestMemlockLimitIsExplained(t *testing.T) {
 	l := listen(t, stream.Config{})
-	result := testenv.Start(t, testenv.Command{Role: greeter, Args: []string{l.Addr().String()}, NonRoot: true, Memlock: 64 << 10}).Wait()
+	result := testenv.Start(t, testenv.Command{Role: greeter, Args: []string{l.Addr().String()}, NonRoot: true, Memlock: 16 << 10}).Wait()
 	if result.Status != 1 || !strings.Contains(result.Stderr, "ulimit") {
 		t.Errorf("got %+v", result)
 	}

@@ -1,153 +1,163 @@
 package wire
 
-import "fmt"
-
-// Receives is how many receives each end keeps posted. Every message uses one
-// of the peer's.
-const Receives = 32
-
-// The immediate data of a message.
-const (
-	finBit      = 1 << 31 // no data follows this message's
-	closeBit    = 1 << 30 // the sender reads no more
-	creditShift = 24      // six bits: receives posted again
-	creditMask  = 1<<6 - 1
-	freedMask   = 1<<creditShift - 1 // bytes read from the ring
+import (
+	"errors"
+	"fmt"
 )
 
 const (
+	// Receives is how many receives each end keeps posted. Two are kept for
+	// the messages that first say Finished and Closed, which so never wait.
+	Receives   = 32
+	maxCredits = Receives - 2
+
 	// The last credit is spent only to return half of the peer's, so the two
-	// ends can never both be out. One more is kept from data, so that news of
-	// freed bytes doesn't queue behind it.
-	creditsForNews = 2
-	creditsForData = 3
-
-	maxMessage = 1 << 20
+	// ends can never both be out. Data leaves one more for a Control.
+	creditsForControl = 2
+	creditsForData    = 3
 )
 
-// Message is an RDMA Write with immediate data, to the same Offset in the
-// peer's ring as the data has in the sender's.
-type Message struct {
-	Offset, Length int
-	Imm            uint32
-}
-
-// Flow is one end's bookkeeping. It has two rings of one size, for bytes going
-// out and coming in; positions count bytes since the start of the stream.
-//
-// A byte of the outgoing ring belongs to the writer until Wrote, to the device
-// from Next until Delivered, and is free again when the peer has also read it.
-// A byte of the incoming ring belongs to the peer until Receive and to the
-// reader until Consumed.
+// Flow is one end's bookkeeping.
 type Flow struct {
-	size uint64
-
-	written, sent, delivered, peerFreed uint64
-	received, consumed, announced       uint64
+	Out Outbox
+	In  Inbox
 
 	credits int // the peer's receives that this end may use
 	owed    int // receives posted again that the peer doesn't know of
 
-	wanted, told, peer uint32 // finBit and closeBit
+	wanted, told, peer Flags // the endings
 }
 
-// NewFlow returns the state after the handshake.
-func NewFlow(ringSize int) Flow { return Flow{size: uint64(ringSize), credits: Receives} }
-
-// step is a quarter of the ring, so that copying, sending and reading overlap.
-func (f *Flow) step() uint64 { return min(f.size/4, maxMessage) }
-
-// span returns the start of the bytes from position from up to to, and how
-// many lie before both the ring's end and the end of a step.
-func (f *Flow) span(from, to uint64) (offset, length int) {
-	start := from % f.size
-	return int(start), int(min(to-from, f.size-start, f.step()))
+// NewFlow returns the state after the handshake. The limit is this end's own.
+func NewFlow(staging, ring []byte, limit int, peer Hello) Flow {
+	limit = min(limit, int(peer.Limit))
+	peer.Ring.Size = min(peer.Ring.Size, uint32(limit))
+	return Flow{
+		Out:     Outbox{staging: staging, ring: peer.Ring},
+		In:      Inbox{ring: ring[:min(len(ring), limit)], limit: limit},
+		credits: maxCredits,
+	}
 }
-
-// Writable returns the part of the outgoing ring to fill next. The peer has
-// room for it, so it is delivered whether or not the peer's program reads.
-func (f *Flow) Writable() (offset, length int) {
-	return f.span(f.written, min(f.delivered, f.peerFreed)+f.size)
-}
-
-// Wrote queues n bytes of what Writable returned.
-func (f *Flow) Wrote(n int) { f.written += uint64(n) }
-
-// Readable returns the part of the incoming ring to read next.
-func (f *Flow) Readable() (offset, length int) { return f.span(f.consumed, f.received) }
-
-// Consumed frees n bytes of what Readable returned.
-func (f *Flow) Consumed(n int) { f.consumed += uint64(n) }
 
 // Finish ends the outgoing stream after the bytes already written.
-func (f *Flow) Finish() { f.wanted |= finBit }
+func (f *Flow) Finish() { f.wanted |= Finished }
 
 // Close is Finish, and also tells the peer to stop writing.
-func (f *Flow) Close() { f.wanted |= finBit | closeBit }
+func (f *Flow) Close() { f.wanted |= Finished | Closed }
 
 // Finished reports whether Finish or Close was called.
-func (f *Flow) Finished() bool { return f.wanted&finBit != 0 }
+func (f *Flow) Finished() bool { return f.wanted&Finished != 0 }
 
 // PeerFinished reports whether all of the peer's data has arrived.
-func (f *Flow) PeerFinished() bool { return f.peer&finBit != 0 }
+func (f *Flow) PeerFinished() bool { return f.peer&Finished != 0 }
 
 // PeerClosed reports whether the peer has stopped reading.
-func (f *Flow) PeerClosed() bool { return f.peer&closeBit != 0 }
+func (f *Flow) PeerClosed() bool { return f.peer&Closed != 0 }
 
-// Drained reports whether Next has returned all data and every ending.
-func (f *Flow) Drained() bool { return f.sent == f.written && f.told == f.wanted }
-
-// Undelivered counts the written bytes that the peer's device hasn't acknowledged.
-func (f *Flow) Undelivered() int { return int(f.written - f.delivered) }
-
-// Next returns a message that the caller must send, if there is one.
-func (f *Flow) Next() (Message, bool) {
-	var m Message
-	if f.credits >= creditsForData {
-		m.Offset, m.Length = f.span(f.sent, f.written)
-	}
-	ending := f.told
-	if f.sent+uint64(m.Length) == f.written {
-		ending = f.wanted
-	}
-	freed := min(f.consumed-f.announced, freedMask)
-	// Freed bytes are worth a message of their own once the peer, as far as
-	// this end can see, has half of the ring or less left to fill.
-	news := ending != f.told || freed >= f.step() && f.received-f.announced >= f.size/2
-	if m.Length == 0 && (!news || f.credits < creditsForNews) && (f.owed < Receives/2 || f.credits == 0) {
-		return Message{}, false
-	}
-	m.Imm = ending | uint32(f.owed)<<creditShift | uint32(freed)
-	f.sent += uint64(m.Length)
-	f.announced += freed
-	f.told, f.owed = ending, 0
-	f.credits--
-	return m, true
+// Drained reports whether Next has told the peer of all data and every ending.
+func (f *Flow) Drained() bool {
+	return f.Out.sent == f.Out.written && f.Out.silent == 0 && f.told == f.wanted
 }
 
-// Delivered records the completion of the oldest message.
-func (f *Flow) Delivered(length int) { f.delivered += uint64(length) }
+// Next returns a message that the caller must send, if there is one.
+func (f *Flow) Next() (m Message, data Transfer, ok bool) {
+	unsent := f.Out.sent < f.Out.written
+	switch {
+	case !unsent && f.told != f.wanted:
+		f.told = f.wanted
+		m = f.control()
+	case f.credits >= creditsForData && f.Out.silent > 0,
+		f.credits >= creditsForControl && (f.Out.canSwitch() || f.In.unsent.Size != 0):
+		f.credits--
+		m = f.control()
+	case unsent && f.credits >= creditsForData:
+		f.credits--
+		data = f.Out.take()
+		m = f.report(Message{Kind: Data, Length: uint32(data.Length)})
+	case f.credits >= creditsForControl && f.In.shouldAnnounce(),
+		f.credits > 0 && f.owed >= maxCredits/2:
+		f.credits--
+		m = f.control()
+	case unsent:
+		data = f.Out.take()
+		f.Out.silent += uint32(data.Length)
+		m = Message{Kind: SilentData}
+	default:
+		return m, data, false
+	}
+	return m, data, true
+}
+
+// control says all that there is to say.
+func (f *Flow) control() Message {
+	m := Message{Kind: Control, Flags: f.told, Length: f.Out.silent, Offer: f.In.unsent}
+	f.Out.silent = 0
+	f.In.unsent = Ring{}
+	if f.Out.canSwitch() {
+		f.Out.ring, f.Out.offer = f.Out.offer, Ring{}
+		m.Flags |= Switched
+	}
+	return f.report(m)
+}
+
+// report adds what every message but SilentData says.
+func (f *Flow) report(m Message) Message {
+	m.Freed = f.In.announce()
+	m.Credits = uint8(f.owed)
+	f.owed = 0
+	if f.Out.blocked() {
+		m.Flags |= Blocked
+	}
+	return m
+}
 
 // Receive checks and records a message of the peer's. The caller posts its
 // receive again before the next call of Next.
-func (f *Flow) Receive(length, imm uint32) error {
-	credits, freed := int(imm>>creditShift&creditMask), uint64(imm&freedMask)
-	switch n := uint64(length); {
-	case f.owed == Receives:
-		return fmt.Errorf("%w: the peer sent a message without a credit", ErrProtocol)
-	case n > 0 && f.PeerFinished():
-		return fmt.Errorf("%w: the peer sent data after the end of its stream", ErrProtocol)
-	case f.received+n > f.announced+f.size || f.received%f.size+n > f.size:
-		return fmt.Errorf("%w: the peer sent %d bytes that the ring has no room for", ErrProtocol, n)
-	case f.credits+credits > Receives:
-		return fmt.Errorf("%w: the peer returned %d credits, but holds %d", ErrProtocol, credits, Receives-f.credits)
-	case f.peerFreed+freed > f.sent:
-		return fmt.Errorf("%w: the peer freed %d bytes, but holds %d", ErrProtocol, freed, f.sent-f.peerFreed)
+func (f *Flow) Receive(m Message) error {
+	if err := f.check(&m); err != nil {
+		return fmt.Errorf("%w: the peer %w", ErrProtocol, err)
 	}
-	f.received += uint64(length)
-	f.peerFreed += freed
-	f.credits += credits
-	f.owed++
-	f.peer |= imm & (finBit | closeBit)
+	if f.spendsCredit(&m) {
+		f.owed++
+	}
+	f.credits += int(m.Credits)
+	f.peer |= m.Flags & endings
+	f.Out.peerFreed += uint64(m.Freed)
+	if m.Offer.Size != 0 {
+		f.Out.offer = m.Offer
+	}
+	f.In.received += uint64(m.Length)
+	if m.Flags&Switched != 0 {
+		f.In.switchRings()
+	}
+	if m.Flags&Blocked != 0 {
+		f.In.peerBlocked = true
+	}
+	return nil
+}
+
+// spendsCredit is false for the first message with either ending.
+func (f *Flow) spendsCredit(m *Message) bool { return m.Flags&endings&^f.peer == 0 }
+
+func (f *Flow) check(m *Message) error {
+	switch {
+	case f.owed == maxCredits && f.spendsCredit(m):
+		return errors.New("sent a message without a credit")
+	case m.Length > 0 && f.PeerFinished():
+		return errors.New("sent data after the end of its stream")
+	case !f.In.hasRoom(m):
+		return fmt.Errorf("sent %d bytes that the ring has no room for", m.Length)
+	case f.credits+int(m.Credits) > maxCredits:
+		return fmt.Errorf("returned %d credits, but holds %d", m.Credits, maxCredits-f.credits)
+	case f.Out.peerFreed+uint64(m.Freed) > f.Out.sent:
+		return fmt.Errorf("freed %d bytes, but holds %d", m.Freed, f.Out.sent-f.Out.peerFreed)
+	case m.Flags&Switched != 0 && (!f.In.Offering() || f.In.unsent.Size != 0):
+		return errors.New("switched to a ring that was not offered")
+	case m.Offer.Size == 0:
+	case f.Out.offer.Size != 0:
+		return errors.New("offered a ring before the last was taken")
+	case m.Offer.Size < MinRing || int(m.Offer.Size) > f.In.limit:
+		return fmt.Errorf("offered a ring of %d bytes, outside %d to %d", m.Offer.Size, MinRing, f.In.limit)
+	}
 	return nil
 }

@@ -1,5 +1,5 @@
-// Package wire is the stream protocol without the device: the handshake and
-// the flow control. docs/stream.md specifies both.
+// Package wire is the stream protocol without the device: the handshake, the
+// messages and the flow control. docs/stream.md specifies them.
 package wire
 
 import (
@@ -10,7 +10,7 @@ import (
 )
 
 // Version is the version of the protocol.
-const Version = 1
+const Version = 2
 
 // Limits of a ring's size.
 const (
@@ -20,25 +20,50 @@ const (
 
 const (
 	magic     = "GVST"
-	helloSize = 24
+	ringSize  = 16
+	helloSize = 12 + ringSize
+
+	// RefusalHeader is how many bytes of a rejection come before its text.
+	RefusalHeader = len(magic) + 1
 )
 
 // ErrProtocol is matched by the error for anything that a peer must not send.
 var ErrProtocol = errors.New("stream protocol error")
 
-// Hello describes the ring that its sender reads from.
-type Hello struct {
+// Ring is memory of one end that the other writes the stream to.
+type Ring struct {
 	Size uint32
 	Key  uint32
 	Addr uint64
 }
 
+func (r Ring) appendTo(data []byte) []byte {
+	data = binary.BigEndian.AppendUint32(data, r.Size)
+	data = binary.BigEndian.AppendUint32(data, r.Key)
+	return binary.BigEndian.AppendUint64(data, r.Addr)
+}
+
+func parseRing(data []byte) Ring {
+	return Ring{Size: binary.BigEndian.Uint32(data), Key: binary.BigEndian.Uint32(data[4:]), Addr: binary.BigEndian.Uint64(data[8:])}
+}
+
+func checkRingSize(size, limit uint32) error {
+	if size < MinRing || size > limit {
+		return fmt.Errorf("%w: a ring of %d bytes is outside %d to %d", ErrProtocol, size, MinRing, limit)
+	}
+	return nil
+}
+
+// Hello is the private data of a request and of its answer.
+type Hello struct {
+	Limit uint32 // the largest ring that its sender wants in either direction
+	Ring  Ring   // the first that its sender reads from
+}
+
 // Marshal returns h as private data.
 func (h Hello) Marshal() []byte {
 	data := append([]byte(magic), Version, 0, 0, 0)
-	data = binary.BigEndian.AppendUint32(data, h.Size)
-	data = binary.BigEndian.AppendUint32(data, h.Key)
-	return binary.BigEndian.AppendUint64(data, h.Addr)
+	return h.Ring.appendTo(binary.BigEndian.AppendUint32(data, h.Limit))
 }
 
 // ParseHello reads private data, which may be padded.
@@ -47,25 +72,25 @@ func ParseHello(data []byte) (Hello, error) {
 		return Hello{}, fmt.Errorf("%w: the other end is not a goverbs stream", ErrProtocol)
 	}
 	if version := data[len(magic)]; version != Version {
-		return Hello{}, fmt.Errorf("%w: version %d was offered, but only %d is known", ErrProtocol, version, Version)
+		return Hello{}, fmt.Errorf("%w: version %d was offered, but only %d is known; upgrade the older end", ErrProtocol, version, Version)
 	}
-	h := Hello{Size: binary.BigEndian.Uint32(data[8:]), Key: binary.BigEndian.Uint32(data[12:]), Addr: binary.BigEndian.Uint64(data[16:])}
-	if h.Size < MinRing || h.Size > MaxRing {
-		return Hello{}, fmt.Errorf("%w: a ring of %d bytes is outside %d to %d", ErrProtocol, h.Size, MinRing, MaxRing)
+	h := Hello{Limit: binary.BigEndian.Uint32(data[8:]), Ring: parseRing(data[12:])}
+	if err := checkRingSize(h.Limit, MaxRing); err != nil {
+		return Hello{}, err
+	}
+	if err := checkRingSize(h.Ring.Size, h.Limit); err != nil {
+		return Hello{}, err
 	}
 	return h, nil
 }
 
-// Refusal returns the private data of a rejection, cut to size.
-func Refusal(why string, size int) []byte {
-	data := append(append([]byte(magic), Version), why...)
-	return data[:min(len(data), size)]
-}
+// Refusal returns the private data of a rejection.
+func Refusal(why string) []byte { return append(append([]byte(magic), Version), why...) }
 
 // ParseRefusal returns the text of a rejection, in any version.
 func ParseRefusal(data []byte) (why string, ok bool) {
-	if len(data) <= len(magic) || string(data[:len(magic)]) != magic {
+	if len(data) < RefusalHeader || string(data[:len(magic)]) != magic {
 		return "", false
 	}
-	return string(bytes.TrimRight(data[len(magic)+1:], "\x00")), true
+	return string(bytes.TrimRight(data[RefusalHeader:], "\x00")), true
 }

@@ -43,7 +43,9 @@ type Config struct {
 
 // resolved fills in the defaults and checks the limits.
 func (c Config) resolved() (Config, error) {
-	c.QPs, c.Depth, c.CQEntries = cmp.Or(c.QPs, 4), cmp.Or(c.Depth, 16), cmp.Or(c.CQEntries, 256)
+	c.QPs = cmp.Or(c.QPs, 4)
+	c.Depth = cmp.Or(c.Depth, 16)
+	c.CQEntries = cmp.Or(c.CQEntries, 256)
 	c.ChunkSize = cmp.Or(c.ChunkSize, 64<<10)
 	c.Window = cmp.Or(c.Window, max(2<<20, 2*c.ChunkSize))
 	c.Timeout, c.ACKTimeout = cmp.Or(c.Timeout, 10*time.Second), cmp.Or(c.ACKTimeout, 268*time.Millisecond)

@@ -205,9 +205,10 @@ func (c *Conn) endLocked(cause error) {
 	if c.err != nil {
 		return
 	}
-	if c.err = cause; !errors.Is(cause, net.ErrClosed) {
+	c.err = cause
+	if !errors.Is(cause, net.ErrClosed) {
 		c.state.Reason = cause.Error()
-		c.report()
+		c.reportLocked()
 	}
 	_ = c.group.tcp.CloseWrite()                     // the peer may have gone
 	_ = c.group.tcp.SetReadDeadline(time.Unix(1, 0)) // ends handleReports

@@ -11,6 +11,7 @@ import (
 	"testing/iotest"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/testenv"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/multiqp/internal/wire"
@@ -61,8 +62,9 @@ func TestEveryQPHasItsShareAndItsFlowLabel(t *testing.T) {
 		for i, stats := range client.Stats().QPs {
 			qp := client.group.qps[i]
 			attr, err := qp.Query()
-			must(t, err)
-			if labels[attr.Path.FlowLabel] = true; attr.Path.FlowLabel != stats.FlowLabel || stats.FlowLabel == 0 {
+			check.OK(t, err)
+			labels[attr.Path.FlowLabel] = true
+			if attr.Path.FlowLabel != stats.FlowLabel || stats.FlowLabel == 0 {
 				t.Errorf("QP %d has flow label %d, and its stats say %d", i, attr.Path.FlowLabel, stats.FlowLabel)
 			}
 			if stats.BytesSent == 0 || stats.BytesSent != server.Stats().QPs[i].BytesReceived {
@@ -85,7 +87,7 @@ func TestAStalledReceiverCausesNoRNR(t *testing.T) {
 	client, server := connect(t, config, config)
 	sink := &stream{size: 100_000, hook: func(offset int) error {
 		if offset == 0 {
-			testenv.Eventually(t, "a full window", func() bool {
+			check.Eventually(t, "a full window", func() bool {
 				qps := server.Stats().QPs
 				return qps[0].BytesReceived+qps[1].BytesReceived == 32*(1024-wire.ChunkHeader)
 			})
@@ -93,7 +95,7 @@ func TestAStalledReceiverCausesNoRNR(t *testing.T) {
 		return nil
 	}}
 	sendErr, receiveErr := move(t.Context(), client, server, &stream{size: sink.size}, sink)
-	must(t, errors.Join(sendErr, receiveErr))
+	check.OK(t, errors.Join(sendErr, receiveErr))
 	if after := a.Counter(t, "rcvd_rnr_err"); after != before || sink.offset != sink.size {
 		t.Errorf("%d RNRs, and %d bytes", after-before, sink.offset)
 	}
@@ -120,7 +122,7 @@ func TestTheOtherQPsTakeOver(t *testing.T) {
 	config.ACKTimeout = 67 * time.Millisecond
 	client, server := connect(t, config, config)
 	// QP 0 goes silent, QP 1 fails at the sender, and QP 2 at the receiver.
-	must(t, moveTo(server, 0, uverbs.StateReset))
+	check.OK(t, moveTo(server, 0, uverbs.StateReset))
 	first := once(200_000, func() error { return moveTo(client, 1, uverbs.StateError) })
 	second := once(400_000, func() error { return moveTo(server, 2, uverbs.StateError) })
 	mustMove(t, client, server, &stream{size: 600_000, hook: func(offset int) error { return errors.Join(first(offset), second(offset)) }})
@@ -138,8 +140,8 @@ func TestTheOtherQPsTakeOver(t *testing.T) {
 
 	sendErr, receiveErr := move(t.Context(), client, server,
 		&stream{size: 600_000, hook: once(100_000, func() error { return moveTo(client, 3, uverbs.StateError) })}, &stream{size: 600_000})
-	wantError(t, sendErr, "no QP is left of 4")
-	wantError(t, receiveErr, "no QP is left of 4")
+	check.Says(t, sendErr, "no QP is left of 4")
+	check.Says(t, receiveErr, "no QP is left of 4")
 }
 
 func TestBothEndsHearOfAFailure(t *testing.T) {
@@ -182,8 +184,8 @@ func TestBothEndsHearOfAFailure(t *testing.T) {
 				return &stream{size: size, hook: once(middle, func() error { return f(p) })}
 			}
 			sendErr, receiveErr := move(ctx, p.client, p.server, hooked(test.atSource), hooked(test.atSink))
-			wantError(t, sendErr, test.sendErr)
-			wantError(t, receiveErr, test.recvError)
+			check.Says(t, sendErr, test.sendErr)
+			check.Says(t, receiveErr, test.recvError)
 		})
 	}
 }
@@ -194,10 +196,10 @@ func TestAStreamAbandonedBeforeReceiveIsNoCleanEnd(t *testing.T) {
 		_, err := client.Send(t.Context(), &stream{size: 100})
 		return err
 	})
-	must(t, server.await(func() bool { return server.arrived[0].present }))
-	must(t, client.Close())
-	wantError(t, sent(), "use of closed")
-	wantError(t, server.await(func() bool { return false }), "the peer closed")
+	check.OK(t, server.await(func() bool { return server.arrived[0].present }))
+	check.OK(t, client.Close())
+	check.Says(t, sent(), "use of closed")
+	check.Says(t, server.await(func() bool { return false }), "the peer closed")
 	if _, err := server.Receive(t.Context(), io.Discard); !errors.Is(err, io.ErrUnexpectedEOF) {
 		t.Errorf("got %v", err)
 	}
@@ -222,9 +224,9 @@ func TestABuggyPeerEndsTheConn(t *testing.T) {
 			config := small
 			config.QPs = 1
 			client, server := connect(t, config, config)
-			must(t, misbehave(client))
+			check.OK(t, misbehave(client))
 			_, err := server.Receive(t.Context(), io.Discard)
-			wantError(t, err, "broke the protocol")
+			check.Says(t, err, "broke the protocol")
 		})
 	}
 }

@@ -34,29 +34,29 @@ func (c *Conn) handleCompletions() {
 		}
 		c.mu.Lock()
 		for i := range completions[:n] {
-			c.complete(&completions[i])
+			c.completeLocked(&completions[i])
 		}
-		c.postQueued()
+		c.postQueuedLocked()
 		c.mu.Unlock()
 		c.changed.Broadcast()
 	}
 }
 
-func (c *Conn) complete(completion *work.Completion) {
+func (c *Conn) completeLocked(completion *work.Completion) {
 	switch qp, slot := splitID(completion.ID); {
 	case c.err != nil || c.lanes[qp].stats.Err != nil: // its count is final
 	case completion.Status != work.Success:
-		c.retire(qp, completion.Err())
+		c.retireLocked(qp, completion.Err())
 	case completion.Op.IsRecv():
-		c.arrive(qp, completion)
+		c.arriveLocked(qp, completion)
 	default:
 		c.outgoing[slot].lane = nil
 		c.lanes[qp].sends--
 	}
 }
 
-// retire destroys a queue pair, and ends the Conn if that was the last.
-func (c *Conn) retire(qp int, cause error) {
+// retireLocked destroys a queue pair, and ends the Conn if that was the last.
+func (c *Conn) retireLocked(qp int, cause error) {
 	l := &c.lanes[qp]
 	l.stats.Err = cause
 	if err := c.group.qps[qp].Close(); err != nil {
@@ -68,17 +68,18 @@ func (c *Conn) retire(qp int, cause error) {
 			c.outgoing[slot].lane = nil
 		}
 	}
-	if c.state.Retired |= 1 << qp; int(c.state.Retired) == 1<<len(c.lanes)-1 {
+	c.state.Retired |= 1 << qp
+	if int(c.state.Retired) == 1<<len(c.lanes)-1 {
 		c.endLocked(fmt.Errorf("no QP is left of %d; the last: %w", len(c.lanes), cause))
 		return
 	}
-	c.report()
+	c.reportLocked()
 	c.changed.Broadcast()
 }
 
-// report sends this end's state.
-func (c *Conn) report() {
-	c.told, c.encoded = c.state, c.state.Append(c.encoded[:0])
+// reportLocked sends this end's state.
+func (c *Conn) reportLocked() {
+	c.reported, c.encoded = c.state, c.state.Append(c.encoded[:0])
 	_ = c.group.tcp.SetWriteDeadline(time.Now().Add(c.group.config.Timeout)) // fails only as the write does
 	// Any other failure reaches handleReports too, after the peer's last words.
 	if err := c.group.write(c.encoded...); errors.Is(err, os.ErrDeadlineExceeded) {
@@ -110,7 +111,8 @@ func (c *Conn) apply(report *wire.Report) error {
 	if report.Delivered < c.delivered || report.Delivered > c.next {
 		return fmt.Errorf("the peer broke the protocol: it reports %d chunks as delivered, of %d sent", report.Delivered, c.next)
 	}
-	if c.delivered = report.Delivered; report.Reason != "" {
+	c.delivered = report.Delivered
+	if report.Reason != "" {
 		return fmt.Errorf("the peer gave up: %q", report.Reason)
 	}
 	for i := range c.lanes {
@@ -124,11 +126,11 @@ func (c *Conn) apply(report *wire.Report) error {
 			continue
 		}
 		if l.stats.Err == nil {
-			c.retire(i, errFailedAtPeer)
+			c.retireLocked(i, errFailedAtPeer)
 		}
 		c.resent += uint64(len(l.unreported))
 		c.queue, l.unreported = slices.Insert(c.queue, 0, l.unreported...), nil
 	}
-	c.postQueued()
+	c.postQueuedLocked()
 	return nil
 }

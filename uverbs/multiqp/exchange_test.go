@@ -12,6 +12,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/testenv"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -28,52 +29,54 @@ func padded(text string, qp int) []byte {
 func playPeer(t *testing.T, conn net.Conn, count int, client bool) {
 	a, _ := testenv.Devices()
 	address, err := uverbs.Choose(uverbs.Selector{Source: a.IPv4})
-	must(t, err)
+	check.OK(t, err)
 	device, err := uverbs.Open(address.Device)
-	must(t, err)
+	check.OK(t, err)
 	defer device.Close()
 	defer conn.Close()
 	pd, err := device.AllocPD()
-	must(t, err)
+	check.OK(t, err)
 	cq, err := device.CreateCQ(uverbs.CQConfig{})
-	must(t, err)
+	check.OK(t, err)
 	mr, err := pd.Alloc(2*count*4096, uverbs.LocalWrite)
-	must(t, err)
+	check.OK(t, err)
 
 	qps, ours := make([]*uverbs.QP, count), binary.NativeEndian.AppendUint32(nil, uint32(count))
 	for i := range qps {
 		qps[i], err = pd.CreateQP(uverbs.QPConfig{SendCQ: cq, SendDepth: 1, RecvDepth: 1, SignalAll: true})
-		must(t, err)
+		check.OK(t, err)
 		ours = append(binary.NativeEndian.AppendUint16(binary.NativeEndian.AppendUint32(ours, qps[i].Number()), 0), address.GID[:]...)
 	}
 	_, err = conn.Write(ours)
-	must(t, err)
+	check.OK(t, err)
 	theirs := make([]byte, 4+22*count)
 	_, err = io.ReadFull(conn, theirs)
-	if must(t, err); !bytes.Equal(theirs[:4], ours[:4]) {
+	check.OK(t, err)
+	if !bytes.Equal(theirs[:4], ours[:4]) {
 		t.Fatalf("the count is %x", theirs[:4])
 	}
 	for i, qp := range qps {
 		local, entry := qp.Endpoint(address), theirs[4+22*i:][:22]
 		local.PSN = 0
 		peer := uverbs.Endpoint{QPN: binary.NativeEndian.Uint32(entry), GID: uverbs.GID(entry[6:])}
-		must(t, qp.Connect(local, peer, uverbs.ConnectConfig{RNRRetries: -1, Timeout: time.Second}))
+		check.OK(t, qp.Connect(local, peer, uverbs.ConnectConfig{RNRRetries: -1, Timeout: time.Second}))
 		_, err = qp.PostRecv([]work.Recv{{Local: []work.Local{mr.Local(i*4096, 4096)}}})
-		must(t, err)
+		check.OK(t, err)
 	}
 
 	send := func(text string) {
 		for i, qp := range qps {
 			copy(mr.Bytes()[(count+i)*4096:], padded(text, i))
 			_, err := qp.PostSend([]work.Send{{Local: []work.Local{mr.Local((count+i)*4096, 4096)}}})
-			must(t, err)
+			check.OK(t, err)
 		}
 	}
 	await := func(n int) {
 		for range n {
 			var c [1]work.Completion
 			_, err := cq.Wait(t.Context(), c[:])
-			if must(t, errors.Join(err, c[0].Err())); c[0].Op == work.OpRecv && c[0].Length != 4096 {
+			check.OK(t, errors.Join(err, c[0].Err()))
+			if c[0].Op == work.OpRecv && c[0].Length != 4096 {
 				t.Errorf("a message has %d bytes", c[0].Length)
 			}
 		}
@@ -88,7 +91,7 @@ func playPeer(t *testing.T, conn net.Conn, count int, client bool) {
 		want = "answer"
 	} else {
 		_, err = conn.Write(ready)
-		must(t, err)
+		check.OK(t, err)
 		await(count)
 		send("answer")
 		await(count)
@@ -102,7 +105,7 @@ func playPeer(t *testing.T, conn net.Conn, count int, client bool) {
 
 func listenTCP(t *testing.T) net.Listener {
 	l, err := net.Listen("tcp", "127.0.0.1:0")
-	must(t, err)
+	check.OK(t, err)
 	t.Cleanup(func() { l.Close() })
 	return l
 }
@@ -123,9 +126,9 @@ func TestExchangeWithATestPeer(t *testing.T) {
 				})
 			})
 			conn, err := net.Dial("tcp", l.Addr().String())
-			must(t, err)
+			check.OK(t, err)
 			playPeer(t, conn, count, true)
-			must(t, answered())
+			check.OK(t, answered())
 		})
 		t.Run(fmt.Sprint("client of ", count), func(t *testing.T) {
 			l := listenTCP(t)
@@ -135,9 +138,9 @@ func TestExchangeWithATestPeer(t *testing.T) {
 				return err
 			})
 			conn, err := l.Accept()
-			must(t, err)
+			check.OK(t, err)
 			playPeer(t, conn, count, false)
-			must(t, exchanged())
+			check.OK(t, exchanged())
 			for qp := range count {
 				if !bytes.Equal(answers[qp], padded("answer", qp)) {
 					t.Errorf("QP %d got %.20q", qp, answers[qp])
@@ -153,7 +156,7 @@ func TestWrongSettings(t *testing.T) {
 		"ChunkSize is 16": {ChunkSize: 16}, "Window is 4096": {Window: 4096}, "can't be negative": {Timeout: -1},
 	} {
 		_, err := Listen(t.Context(), "localhost:0", config)
-		wantError(t, err, text)
+		check.Says(t, err, text)
 	}
 }
 
@@ -185,10 +188,10 @@ func TestWrongHandshakes(t *testing.T) {
 		{accept, "GMQP\x00\x01\x00\x01" + zeros, "garbled"},
 	} {
 		conn, err := net.Dial("tcp", l.Addr().String())
-		must(t, err)
+		check.OK(t, err)
 		_, err = io.WriteString(conn, test.sent)
-		must(t, errors.Join(err, conn.(*net.TCPConn).CloseWrite()))
-		wantError(t, test.serve(), test.want)
+		check.OK(t, errors.Join(err, conn.(*net.TCPConn).CloseWrite()))
+		check.Says(t, test.serve(), test.want)
 		conn.Close()
 	}
 }
@@ -212,11 +215,11 @@ func TestASilentPeer(t *testing.T) {
 	// This client shakes hands, and then sends nothing.
 	a, _ := testenv.Devices()
 	conn, err := net.Dial("tcp", l.Addr().String())
-	must(t, err)
+	check.OK(t, err)
 	defer conn.Close()
 	gid := uverbs.GIDOf(a.IPv4)
 	_, err = conn.Write(append([]byte("\x01\x00\x00\x00\xff\xff\x00\x00\x00\x00"), gid[:]...))
-	must(t, err)
+	check.OK(t, err)
 	if err := l.Answer(t.Context(), nil); !errors.Is(err, os.ErrDeadlineExceeded) {
 		t.Errorf("Answer gave %v", err)
 	}

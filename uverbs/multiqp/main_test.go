@@ -11,24 +11,11 @@ import (
 	"testing"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/testenv"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }
-
-func must(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
-func wantError(t testing.TB, err error, text string) {
-	t.Helper()
-	if err == nil || !strings.Contains(err.Error(), text) {
-		t.Errorf("got %v, want an error with %q", err, text)
-	}
-}
 
 // patient gives config a device, and time limits for an overloaded machine.
 func patient(config Config, device testenv.Device) Config {
@@ -44,8 +31,8 @@ func listen(t testing.TB, config Config) *Listener {
 	t.Helper()
 	_, b := testenv.Devices()
 	l, err := Listen(t.Context(), net.JoinHostPort(b.IPv4.String(), "0"), patient(config, b))
-	must(t, err)
-	t.Cleanup(func() { must(t, l.Close()) })
+	check.OK(t, err)
+	t.Cleanup(func() { check.OK(t, l.Close()) })
 	return l
 }
 
@@ -66,10 +53,10 @@ func connect(t testing.TB, clientConfig, serverConfig Config) (client, server *C
 		return err
 	})
 	client, err := Dial(t.Context(), l.Addr().String(), patient(clientConfig, a))
-	must(t, err)
-	t.Cleanup(func() { must(t, client.Close()) })
-	must(t, accepted())
-	t.Cleanup(func() { must(t, server.Close()) })
+	check.OK(t, err)
+	t.Cleanup(func() { check.OK(t, client.Close()) })
+	check.OK(t, accepted())
+	t.Cleanup(func() { check.OK(t, server.Close()) })
 	return client, server
 }
 

@@ -14,9 +14,9 @@ import (
 // receiver is the state of the inward direction. A slot is Receive's from the
 // completion of its chunk until a report counts that as delivered.
 type receiver struct {
-	arrived     []arrival   // by slot
-	state, told wire.Report // as it is now, and as the peer last heard
-	encoded     []byte
+	arrived         []arrival   // by slot
+	state, reported wire.Report // as it is now, and as it was last sent
+	encoded         []byte
 }
 
 type arrival struct {
@@ -44,7 +44,8 @@ func (c *Conn) Receive(ctx context.Context, w io.Writer) (received int64, err er
 			}
 			if len(data) > 0 {
 				n, err := w.Write(data)
-				if received += int64(n); err == nil && n < len(data) {
+				received += int64(n)
+				if err == nil && n < len(data) {
 					err = io.ErrShortWrite
 				}
 				if err != nil {
@@ -76,8 +77,8 @@ func (c *Conn) release(slot int, last bool) {
 	defer c.mu.Unlock()
 	c.arrived[slot] = arrival{}
 	c.state.Delivered++
-	if last || 4*(c.state.Delivered-c.told.Delivered) >= uint64(c.slots) {
-		c.report()
+	if last || 4*(c.state.Delivered-c.reported.Delivered) >= uint64(c.slots) {
+		c.reportLocked()
 	}
 }
 
@@ -86,8 +87,8 @@ func (c *Conn) postReceive(qp int) error {
 	return err
 }
 
-// arrive notes a chunk that the peer has written to the ring.
-func (c *Conn) arrive(qp int, completion *work.Completion) {
+// arriveLocked notes a chunk that the peer has written to the ring.
+func (c *Conn) arriveLocked(qp int, completion *work.Completion) {
 	ahead := completion.Imm - uint32(c.state.Delivered)
 	slot, length := c.slot(c.state.Delivered+uint64(ahead)), int(completion.Length)
 	if completion.Op != work.OpRecvWriteImm || int64(ahead) >= int64(c.slots) || c.arrived[slot].present ||
@@ -100,8 +101,8 @@ func (c *Conn) arrive(qp int, completion *work.Completion) {
 	c.lanes[qp].stats.BytesReceived += uint64(length - wire.ChunkHeader)
 	c.state.Received[qp]++
 	if err := c.postReceive(qp); err != nil {
-		c.retire(qp, err)
-	} else if 2*int(c.state.Received[qp]-c.told.Received[qp]) >= c.depth {
-		c.report()
+		c.retireLocked(qp, err)
+	} else if 2*int(c.state.Received[qp]-c.reported.Received[qp]) >= c.depth {
+		c.reportLocked()
 	}
 }

@@ -40,7 +40,8 @@ func (c *Conn) Send(ctx context.Context, r io.Reader) (sent int64, err error) {
 			}
 			chunk := c.out[slot*c.chunk:][:c.chunk:c.chunk]
 			n, err := r.Read(chunk[wire.ChunkHeader:])
-			if last = err == io.EOF; err != nil && !last { // a wrapped EOF is no clean end
+			last = err == io.EOF // a wrapped EOF is no clean end
+			if err != nil && !last {
 				return fmt.Errorf("read the stream: %w", err)
 			}
 			if n > 0 || last {
@@ -63,11 +64,11 @@ func (c *Conn) enqueue(length int) {
 	c.outgoing[c.slot(c.next)].length = length
 	c.queue = append(c.queue, c.next)
 	c.next++
-	c.postQueued()
+	c.postQueuedLocked()
 }
 
-// postQueued deals the waiting chunks out to the queue pairs that have room.
-func (c *Conn) postQueued() {
+// postQueuedLocked deals the waiting chunks out to the queue pairs that have room.
+func (c *Conn) postQueuedLocked() {
 	for full := 0; len(c.queue) > 0 && full < len(c.lanes) && c.err == nil; {
 		i := c.turn
 		c.turn = (i + 1) % len(c.lanes)
@@ -80,7 +81,9 @@ func (c *Conn) postQueued() {
 		slot := c.slot(sequence)
 		offset, length := slot*c.chunk, c.outgoing[slot].length
 		// It counts as posted even if that fails, since the peer may yet get it.
-		c.queue, l.unreported, full = c.queue[1:], append(l.unreported, sequence), 0
+		c.queue = c.queue[1:]
+		l.unreported = append(l.unreported, sequence)
+		full = 0
 		c.outgoing[slot].lane = l
 		l.sends++
 		l.stats.BytesSent += uint64(length - wire.ChunkHeader)
@@ -88,7 +91,7 @@ func (c *Conn) postQueued() {
 			ID: requestID(i, slot), Op: work.OpWriteImm, Imm: uint32(sequence),
 			Local: []work.Local{c.outRegion.Slice(offset, length)}, Remote: c.peerIn.Slice(offset, length),
 		}}); err != nil {
-			c.retire(i, err)
+			c.retireLocked(i, err)
 		}
 	}
 }

@@ -9,11 +9,9 @@ import (
 	"sync"
 	"testing"
 	"testing/iotest"
-	"time"
 
 	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/testenv"
-	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/multiqp/internal/wire"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
@@ -101,10 +99,6 @@ func TestAStalledReceiverCausesNoRNR(t *testing.T) {
 	}
 }
 
-func moveTo(c *Conn, qp int, state uverbs.QPState) error {
-	return c.group.qps[qp].Modify(uverbs.QPAttr{State: state}, uverbs.AttrState)
-}
-
 // once returns a hook that calls f when the stream has come to an offset.
 func once(at int, f func() error) func(int) error {
 	return func(offset int) error {
@@ -114,34 +108,6 @@ func once(at int, f func() error) func(int) error {
 		defer func() { f = nil }()
 		return f()
 	}
-}
-
-func TestTheOtherQPsTakeOver(t *testing.T) {
-	testenv.CheckLeaks(t)
-	config := small
-	config.ACKTimeout = 67 * time.Millisecond
-	client, server := connect(t, config, config)
-	// QP 0 goes silent, QP 1 fails at the sender, and QP 2 at the receiver.
-	check.OK(t, moveTo(server, 0, uverbs.StateReset))
-	first := once(200_000, func() error { return moveTo(client, 1, uverbs.StateError) })
-	second := once(400_000, func() error { return moveTo(server, 2, uverbs.StateError) })
-	mustMove(t, client, server, &stream{size: 600_000, hook: func(offset int) error { return errors.Join(first(offset), second(offset)) }})
-	mustMove(t, server, client, &stream{size: 100_000})
-	for _, c := range []*Conn{client, server} {
-		for i, qp := range c.Stats().QPs {
-			if (qp.Err == nil) != (i == 3) {
-				t.Errorf("QP %d: %v", i, qp.Err)
-			}
-		}
-	}
-	if stats := client.Stats(); stats.Resent == 0 || !errors.Is(stats.QPs[0].Err, work.RetryExceeded) {
-		t.Errorf("got %+v", stats)
-	}
-
-	sendErr, receiveErr := move(t.Context(), client, server,
-		&stream{size: 600_000, hook: once(100_000, func() error { return moveTo(client, 3, uverbs.StateError) })}, &stream{size: 600_000})
-	check.Says(t, sendErr, "no QP is left of 4")
-	check.Says(t, receiveErr, "no QP is left of 4")
 }
 
 func TestBothEndsHearOfAFailure(t *testing.T) {
@@ -216,9 +182,11 @@ func TestABuggyPeerEndsTheConn(t *testing.T) {
 	}
 	for name, misbehave := range map[string]func(*Conn) error{
 		"delivers what was never sent": func(c *Conn) error { return c.group.write((&wire.Report{Delivered: 1}).Append(nil)...) },
-		"receives what was never sent": func(c *Conn) error { return c.group.write((&wire.Report{Received: [16]uint32{1}}).Append(nil)...) },
-		"writes past the window":       func(c *Conn) error { return write(c, 16, 100) },
-		"writes too much":              func(c *Conn) error { return write(c, 15, 4097) },
+		"receives what was never sent": func(c *Conn) error {
+			return c.group.write((&wire.Report{Lanes: [MaxQPs]wire.Lane{{Received: 1}}}).Append(nil)...)
+		},
+		"writes past the window": func(c *Conn) error { return write(c, 16, 100) },
+		"writes too much":        func(c *Conn) error { return write(c, 15, 4097) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			config := small

@@ -1,9 +1,5 @@
 package multiqp
 
-// A queue pair that fails at either end is destroyed at both, and each reports
-// that with its final count of chunks received. Only then are the rest sent
-// again, so no chunk comes twice, and no late packet can reach a reused slot.
-
 import (
 	"context"
 	"errors"
@@ -18,10 +14,7 @@ import (
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
-var (
-	errPeerClosed   = errors.New("the peer closed the connection")
-	errFailedAtPeer = errors.New("it failed at the peer's end")
-)
+var errPeerClosed = errors.New("the peer closed the connection")
 
 // handleCompletions runs until the CQ is closed.
 func (c *Conn) handleCompletions() {
@@ -43,45 +36,28 @@ func (c *Conn) handleCompletions() {
 }
 
 func (c *Conn) completeLocked(completion *work.Completion) {
-	switch qp, slot := splitID(completion.ID); {
-	case c.err != nil || c.lanes[qp].stats.Err != nil: // its count is final
+	i, generation, slot := splitID(completion.ID)
+	switch {
+	case !c.isCurrentLocked(i, generation): // its count of chunks received is final
 	case completion.Status != work.Success:
-		c.retireLocked(qp, completion.Err())
+		c.failLocked(i, completion.Status)
 	case completion.Op.IsRecv():
-		c.arriveLocked(qp, completion)
+		c.arriveLocked(i, completion)
+	case slot == probeSlot:
+		c.probePassedLocked(i)
 	default:
 		c.outgoing[slot].lane = nil
-		c.lanes[qp].sends--
+		c.lanes[i].sends--
+		c.endOutageLocked()
 	}
-}
-
-// retireLocked destroys a queue pair, and ends the Conn if that was the last.
-func (c *Conn) retireLocked(qp int, cause error) {
-	l := &c.lanes[qp]
-	l.stats.Err = cause
-	if err := c.group.qps[qp].Close(); err != nil {
-		c.endLocked(err)
-		return
-	}
-	for slot := range c.outgoing {
-		if c.outgoing[slot].lane == l {
-			c.outgoing[slot].lane = nil
-		}
-	}
-	c.state.Retired |= 1 << qp
-	if int(c.state.Retired) == 1<<len(c.lanes)-1 {
-		c.endLocked(fmt.Errorf("no QP is left of %d; the last: %w", len(c.lanes), cause))
-		return
-	}
-	c.reportLocked()
-	c.changed.Broadcast()
 }
 
 // reportLocked sends this end's state.
 func (c *Conn) reportLocked() {
-	c.reported, c.encoded = c.state, c.state.Append(c.encoded[:0])
+	c.reported = c.state
+	c.encoded = c.state.Append(c.encoded[:0])
 	_ = c.group.tcp.SetWriteDeadline(time.Now().Add(c.group.config.Timeout)) // fails only as the write does
-	// Any other failure reaches handleReports too, after the peer's last words.
+	// Any other failure reaches handleReports too, after the peer's last report.
 	if err := c.group.write(c.encoded...); errors.Is(err, os.ErrDeadlineExceeded) {
 		c.endLocked(fmt.Errorf("the peer has stopped reading from the TCP connection: %w", err))
 	}
@@ -116,21 +92,36 @@ func (c *Conn) apply(report *wire.Report) error {
 		return fmt.Errorf("the peer gave up: %q", report.Reason)
 	}
 	for i := range c.lanes {
-		l := &c.lanes[i]
-		fresh := report.Received[i] - l.reported
-		if int64(fresh) > int64(len(l.unreported)) {
-			return fmt.Errorf("the peer broke the protocol: it reports %d more chunks on QP %d, of %d sent", fresh, i, len(l.unreported))
+		if err := c.applyLaneLocked(i, report.Lanes[i]); err != nil {
+			return fmt.Errorf("the peer broke the protocol on QP %d: %w", i, err)
 		}
-		l.reported, l.unreported = report.Received[i], l.unreported[fresh:]
-		if report.Retired>>i&1 == 0 {
-			continue
-		}
-		if l.stats.Err == nil {
-			c.retireLocked(i, errFailedAtPeer)
-		}
-		c.resent += uint64(len(l.unreported))
-		c.queue, l.unreported = slices.Insert(c.queue, 0, l.unreported...), nil
 	}
 	c.postQueuedLocked()
+	return nil
+}
+
+func (c *Conn) applyLaneLocked(i int, peer wire.Lane) error {
+	l := &c.lanes[i]
+	fresh := peer.Received - l.peer.Received
+	if int64(fresh) > int64(len(l.unreported)) {
+		return fmt.Errorf("it reports %d more chunks, of %d sent", fresh, len(l.unreported))
+	}
+	if peer.Generation < l.peer.Generation {
+		return fmt.Errorf("it went back from generation %d to %d", l.peer.Generation, peer.Generation)
+	}
+	l.unreported = l.unreported[fresh:]
+	if fresh > 0 && c.anyWorksLocked() {
+		c.endOutageLocked()
+	}
+	if peer.Generation > c.state.Lanes[i].Generation {
+		c.replaceLocked(i, peer.Generation, errFailedAtPeer)
+	}
+	l.peer = peer
+	if peer.Generation > l.postedIn {
+		c.resent += uint64(len(l.unreported))
+		c.queue = slices.Insert(c.queue, 0, l.unreported...)
+		l.unreported = nil
+	}
+	c.probeLocked(i)
 	return nil
 }

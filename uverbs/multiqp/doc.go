@@ -4,7 +4,7 @@
 // its own link.
 //
 // [Dial] and [Listener.Accept] give a [Conn], which stripes streams of any size
-// over the queue pairs, in order and checked, and outlives all but the last of
-// them. [Exchange] and [Listener.Answer] speak the fixed exchange of the
+// over the queue pairs, in order and checked, and rebuilds those that fail.
+// [Exchange] and [Listener.Answer] speak the fixed exchange of the
 // RoCEv2_learn C programs instead: one message each way on every queue pair.
 package multiqp

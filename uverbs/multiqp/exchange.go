@@ -8,6 +8,7 @@ import (
 	"io"
 	"os"
 
+	"github.com/goverbs/goverbs/internal/fabric/budget"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/multiqp/internal/wire"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -71,7 +72,11 @@ type exchange struct {
 func runExchange(ctx context.Context, g *group, ready func() error, transfer func(context.Context, *exchange) error) (err error) {
 	defer func() { err = errors.Join(err, g.close()) }()
 	x := &exchange{group: g, memory: make([]byte, 2*len(g.qps)*MessageSize), received: make([][]byte, len(g.qps))}
-	if x.mr, err = g.pd.Register(x.memory, uverbs.LocalWrite); err != nil {
+	err = budget.Essential(func() (err error) {
+		x.mr, err = g.pd.Register(x.memory, uverbs.LocalWrite)
+		return err
+	})
+	if err != nil {
 		return err
 	}
 	if err := g.talk(ctx, func() error {
@@ -110,10 +115,11 @@ func (x *exchange) handshake() error {
 	for i, qp := range x.qps {
 		local := qp.Endpoint(x.address)
 		local.PSN = 0
-		if err := x.connect(i, local, uverbs.Endpoint{QPN: theirs[i].QPN, LID: theirs[i].LID, GID: theirs[i].GID}, uverbs.LocalWrite); err != nil {
+		x.peer = uverbs.Endpoint{QPN: theirs[i].QPN, LID: theirs[i].LID, GID: theirs[i].GID}
+		if err := x.connect(qp, local, x.peer, uverbs.LocalWrite, x.flowLabel(i, 0)); err != nil {
 			return err
 		}
-		if _, err := qp.PostRecv([]work.Recv{{ID: requestID(i, i), Local: x.slot(i)}}); err != nil {
+		if _, err := qp.PostRecv([]work.Recv{{ID: requestID(i, 0, i), Local: x.slot(i)}}); err != nil {
 			return err
 		}
 	}
@@ -131,7 +137,7 @@ func (x *exchange) send(message func(qp int) []byte) error {
 			return fmt.Errorf("the message for QP %d has %d bytes, and the most is %d", i, len(data), MessageSize)
 		}
 		copy(x.memory[slot*MessageSize:], data)
-		if _, err := qp.PostSend([]work.Send{{ID: requestID(i, slot), Op: work.OpSend, Local: x.slot(slot)}}); err != nil {
+		if _, err := qp.PostSend([]work.Send{{ID: requestID(i, 0, slot), Op: work.OpSend, Local: x.slot(slot)}}); err != nil {
 			return err
 		}
 	}
@@ -140,7 +146,7 @@ func (x *exchange) send(message func(qp int) []byte) error {
 
 // await waits for count completions, and keeps the messages among them.
 func (x *exchange) await(ctx context.Context, count int) error {
-	const advice = "this exchange needs a route between the GIDs, and the same MTU at both ports"
+	const advice = "this exchange needs a route between the GIDs, and the same MTU at both ports and on the way"
 	limited, cancel := context.WithTimeout(ctx, x.config.Timeout)
 	defer cancel()
 	for done := range count {
@@ -150,13 +156,13 @@ func (x *exchange) await(ctx context.Context, count int) error {
 		case ctx.Err() != nil:
 			return context.Cause(ctx)
 		case limited.Err() != nil:
-			return fmt.Errorf("only %d of %d requests completed within %v (%s): %w", done, count, x.config.Timeout, advice, os.ErrDeadlineExceeded)
+			return x.onPath(fmt.Errorf("only %d of %d requests completed within %v (%s): %w", done, count, x.config.Timeout, advice, os.ErrDeadlineExceeded))
 		default:
 			return err
 		}
-		qp, slot := splitID(completion[0].ID)
-		if err := completion[0].Err(); err != nil {
-			return fmt.Errorf("QP %d of %d: %w (%s)", qp, len(x.qps), err, advice)
+		qp, _, slot := splitID(completion[0].ID)
+		if status := completion[0].Status; status != work.Success {
+			return x.onPath(fmt.Errorf("QP %d of %d: %w (%s)", qp, len(x.qps), status, advice))
 		}
 		if completion[0].Op == work.OpRecv {
 			x.received[qp] = bytes.Clone(x.memory[slot*MessageSize:][:completion[0].Length])

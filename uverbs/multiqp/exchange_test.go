@@ -153,7 +153,8 @@ func TestExchangeWithATestPeer(t *testing.T) {
 func TestWrongSettings(t *testing.T) {
 	for text, config := range map[string]Config{
 		"QPs is 17; it must be from 1 to 16": {QPs: 17}, "QPs is -1": {QPs: -1}, "Depth is 5000": {Depth: 5000},
-		"ChunkSize is 16": {ChunkSize: 16}, "Window is 4096": {Window: 4096}, "can't be negative": {Timeout: -1},
+		"ServiceLevel is 16": {ServiceLevel: 16},
+		"ChunkSize is 16":    {ChunkSize: 16}, "Window is 4096": {Window: 4096}, "can't be negative": {Timeout: -1},
 	} {
 		_, err := Listen(t.Context(), "localhost:0", config)
 		check.Says(t, err, text)
@@ -182,10 +183,10 @@ func TestWrongHandshakes(t *testing.T) {
 		{answer, "GMQP", "the peer wants a striped transfer"},
 		{accept, "GET / HTTP/1.1\r\n", `it began with "GET "`},
 		{accept, "\x01\x00\x00\x00", "the peer wants the fixed exchange"},
-		{accept, "GMQP\x00\x02", "version 2"},
-		{accept, "GMQP\x00\x01\x00", "closed the connection early"},
-		{accept, "GMQP\x00\x01\x00\x03" + zeros, "the peer has 3 QPs"},
-		{accept, "GMQP\x00\x01\x00\x01" + zeros, "garbled"},
+		{accept, "GMQP\x00\x01", "version 1"},
+		{accept, "GMQP\x00\x02\x00", "closed the connection early"},
+		{accept, "GMQP\x00\x02\x00\x03" + zeros, "the peer has 3 QPs"},
+		{accept, "GMQP\x00\x02\x00\x01" + zeros, "garbled"},
 	} {
 		conn, err := net.Dial("tcp", l.Addr().String())
 		check.OK(t, err)

@@ -6,33 +6,48 @@ import (
 	"math/rand/v2"
 	"net"
 
+	"github.com/goverbs/goverbs/internal/fabric/budget"
 	"github.com/goverbs/goverbs/internal/fabric/sideband"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
 // group is what both protocols stand on: a TCP connection, and the queue pairs
-// on their CQ. The high half of a work request's id is the index of its queue
-// pair.
+// on their CQ.
 type group struct {
-	config  Config
-	tcp     *net.TCPConn
-	device  *uverbs.Context
-	address uverbs.Address
-	pd      *uverbs.PD
-	cq      *uverbs.CQ
-	qps     []*uverbs.QP
-	// firstFlow is the flow label of the first queue pair. The others count on
-	// from it, which gives each another UDP source port on a card.
+	config    Config
+	tcp       *net.TCPConn
+	device    *uverbs.Context
+	address   uverbs.Address
+	pd        *uverbs.PD
+	cq        *uverbs.CQ
+	qps       []*uverbs.QP
 	firstFlow uint32
+	// peer is what all the peer's queue pairs share: its address, and the MTU in use.
+	peer uverbs.Endpoint
 }
 
-func requestID(qp, slot int) uint64    { return uint64(qp)<<32 | uint64(slot) }
-func splitID(id uint64) (qp, slot int) { return int(id >> 32), int(uint32(id)) }
+// slotBits is the room for a slot in a request id. Above it lie the index of the
+// queue pair and, in the high half, its generation.
+const slotBits = 24
+
+func requestID(qp int, generation uint32, slot int) uint64 {
+	return uint64(generation)<<32 | uint64(qp)<<slotBits | uint64(slot)
+}
+
+func splitID(id uint64) (qp int, generation uint32, slot int) {
+	return int(uint32(id) >> slotBits), uint32(id >> 32), int(id & (1<<slotBits - 1))
+}
+
+// flowLabel gives each queue pair its own label, and so on a card its own UDP
+// source port. A rebuilt one gets a new label, which may take another route.
+func (g *group) flowLabel(qp int, generation uint32) uint32 {
+	const labels = 1<<20 - 1 // 0 means none
+	return 1 + (g.firstFlow+generation*MaxQPs+uint32(qp))%labels
+}
 
 // newGroup takes over tcp, and closes it if it fails.
 func newGroup(tcp *net.TCPConn, config Config) (*group, error) {
-	const flowLabels = 1 << 20
-	g := &group{config: config, tcp: tcp, firstFlow: (1 + rand.Uint32N(flowLabels/MaxQPs-1)) * MaxQPs}
+	g := &group{config: config, tcp: tcp, firstFlow: rand.Uint32N(1 << 20)}
 	var err error
 	if g.device, g.address, err = sideband.Open(tcp, config.Device); err != nil {
 		return nil, errors.Join(err, tcp.Close())
@@ -47,11 +62,15 @@ func (g *group) create() (err error) {
 	if g.pd, err = g.device.AllocPD(); err != nil {
 		return err
 	}
-	if g.cq, err = g.device.CreateCQ(uverbs.CQConfig{Entries: g.config.CQEntries}); err != nil {
+	err = budget.Essential(func() (err error) {
+		g.cq, err = g.device.CreateCQ(uverbs.CQConfig{Entries: g.config.CQEntries})
+		return err
+	})
+	if err != nil {
 		return err
 	}
 	for range g.config.QPs {
-		qp, err := g.pd.CreateQP(uverbs.QPConfig{SendCQ: g.cq, SendDepth: g.config.Depth, RecvDepth: g.config.Depth, SignalAll: true})
+		qp, err := g.createQP()
 		if err != nil {
 			return err
 		}
@@ -60,12 +79,24 @@ func (g *group) create() (err error) {
 	return nil
 }
 
-func (g *group) connect(qp int, local, peer uverbs.Endpoint, access uverbs.Access) error {
-	// A receive is always there first, so RNR would be the peer's bug: fail on it.
-	return g.qps[qp].Connect(local, peer, uverbs.ConnectConfig{
-		Access: access, FlowLabel: g.firstFlow + uint32(qp), Timeout: g.config.ACKTimeout, RNRRetries: -1,
+func (g *group) createQP() (qp *uverbs.QP, err error) {
+	err = budget.Essential(func() (err error) {
+		qp, err = g.pd.CreateQP(uverbs.QPConfig{SendCQ: g.cq, SendDepth: g.config.Depth, RecvDepth: g.config.Depth, SignalAll: true})
+		return err
+	})
+	return qp, err
+}
+
+func (g *group) connect(qp *uverbs.QP, local, peer uverbs.Endpoint, access uverbs.Access, flowLabel uint32) error {
+	return qp.Connect(local, peer, uverbs.ConnectConfig{
+		Access: access, FlowLabel: flowLabel, TrafficClass: g.config.TOS, SL: g.config.ServiceLevel,
+		Timeout:    g.config.ACKTimeout,
+		RNRRetries: -1, // A receive is always there first, so RNR would be the peer's bug.
 	})
 }
+
+// onPath makes an error name both RDMA addresses.
+func (g *group) onPath(err error) error { return sideband.OnPath(g.address, g.peer, err) }
 
 func (g *group) talk(ctx context.Context, talk func() error) error {
 	return sideband.Talk(ctx, g.tcp, g.config.Timeout, talk)

@@ -46,13 +46,19 @@ func background(f func() error) func() error {
 // connect returns the two ends of a Conn across the wire.
 func connect(t testing.TB, clientConfig, serverConfig Config) (client, server *Conn) {
 	t.Helper()
-	a, _ := testenv.Devices()
 	l := listen(t, serverConfig)
+	return connectAt(t, l, l.Addr().String(), clientConfig)
+}
+
+// connectAt is connect for a given Listener, which address leads to.
+func connectAt(t testing.TB, l *Listener, address string, clientConfig Config) (client, server *Conn) {
+	t.Helper()
+	a, _ := testenv.Devices()
 	accepted := background(func() (err error) {
 		server, err = l.Accept(t.Context())
 		return err
 	})
-	client, err := Dial(t.Context(), l.Addr().String(), patient(clientConfig, a))
+	client, err := Dial(t.Context(), address, patient(clientConfig, a))
 	check.OK(t, err)
 	t.Cleanup(func() { check.OK(t, client.Close()) })
 	check.OK(t, accepted())

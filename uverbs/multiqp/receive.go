@@ -7,6 +7,7 @@ import (
 	"io"
 	"slices"
 
+	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/multiqp/internal/wire"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
@@ -82,8 +83,8 @@ func (c *Conn) release(slot int, last bool) {
 	}
 }
 
-func (c *Conn) postReceive(qp int) error {
-	_, err := c.group.qps[qp].PostRecv([]work.Recv{{ID: requestID(qp, 0)}})
+func postReceive(qp *uverbs.QP, lane int, generation uint32) error {
+	_, err := qp.PostRecv([]work.Recv{{ID: requestID(lane, generation, 0)}})
 	return err
 }
 
@@ -99,10 +100,11 @@ func (c *Conn) arriveLocked(qp int, completion *work.Completion) {
 	}
 	c.arrived[slot] = arrival{true, length}
 	c.lanes[qp].stats.BytesReceived += uint64(length - wire.ChunkHeader)
-	c.state.Received[qp]++
-	if err := c.postReceive(qp); err != nil {
-		c.retireLocked(qp, err)
-	} else if 2*int(c.state.Received[qp]-c.reported.Received[qp]) >= c.depth {
+	own := &c.state.Lanes[qp]
+	own.Received++
+	if err := postReceive(c.group.qps[qp], qp, own.Generation); err != nil {
+		c.failLocked(qp, err)
+	} else if 2*int(own.Received-c.reported.Lanes[qp].Received) >= c.depth {
 		c.reportLocked()
 	}
 }

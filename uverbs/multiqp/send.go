@@ -73,7 +73,7 @@ func (c *Conn) postQueuedLocked() {
 		i := c.turn
 		c.turn = (i + 1) % len(c.lanes)
 		l := &c.lanes[i]
-		if l.stats.Err != nil || l.sends == c.depth || len(l.unreported) == c.depth {
+		if !c.worksLocked(i) || l.sends == c.depth || len(l.unreported) == c.depth {
 			full++
 			continue
 		}
@@ -83,15 +83,16 @@ func (c *Conn) postQueuedLocked() {
 		// It counts as posted even if that fails, since the peer may yet get it.
 		c.queue = c.queue[1:]
 		l.unreported = append(l.unreported, sequence)
+		l.postedIn = c.state.Lanes[i].Generation
 		full = 0
 		c.outgoing[slot].lane = l
 		l.sends++
 		l.stats.BytesSent += uint64(length - wire.ChunkHeader)
 		if _, err := c.group.qps[i].PostSend([]work.Send{{
-			ID: requestID(i, slot), Op: work.OpWriteImm, Imm: uint32(sequence),
+			ID: requestID(i, l.postedIn, slot), Op: work.OpWriteImm, Imm: uint32(sequence),
 			Local: []work.Local{c.outRegion.Slice(offset, length)}, Remote: c.peerIn.Slice(offset, length),
 		}}); err != nil {
-			c.retireLocked(i, err)
+			c.failLocked(i, err)
 		}
 	}
 }

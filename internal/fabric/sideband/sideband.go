@@ -10,6 +10,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"strings"
 	"syscall"
 	"time"
 
@@ -23,7 +24,7 @@ func Listen(ctx context.Context, address string, selector uverbs.Selector) (*net
 	if _, err := uverbs.Choose(selector); err != nil {
 		return nil, err
 	}
-	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", address)
+	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", unescapeZone(address))
 	if err != nil {
 		return nil, err
 	}
@@ -44,13 +45,38 @@ func Dial(ctx context.Context, address string, selector uverbs.Selector, timeout
 	if _, err := uverbs.Choose(selector); err != nil {
 		return nil, err
 	}
-	conn, err := (&net.Dialer{Timeout: timeout}).DialContext(ctx, "tcp", address)
+	conn, err := (&net.Dialer{Timeout: timeout}).DialContext(ctx, "tcp", unescapeZone(address))
 	if errors.Is(err, syscall.ECONNREFUSED) {
 		return nil, fmt.Errorf("%w (start the server first)", err)
 	} else if err != nil {
 		return nil, err
 	}
 	return conn.(*net.TCPConn), nil
+}
+
+// unescapeZone accepts a link-local address as a URL spells it: [fe80::1%25eth0].
+// A zone that is a number, or an interface's whole name, stays.
+func unescapeZone(address string) string {
+	host, port, _ := net.SplitHostPort(address) // Dial and Listen report a bad address
+	ip, name, escaped := strings.Cut(host, "%25")
+	zone := "25" + name
+	if !escaped || strings.Trim(zone, "0123456789") == "" {
+		return address
+	}
+	if _, err := net.InterfaceByName(zone); err == nil {
+		return address
+	}
+	return net.JoinHostPort(ip+"%"+name, port)
+}
+
+// OnPath makes an error of RDMA traffic name both ends, whose addresses may not
+// be those of the TCP connection.
+func OnPath(local uverbs.Address, peer uverbs.Endpoint, err error) error {
+	to := peer.GID.String()
+	if peer.GID == (uverbs.GID{}) {
+		to = fmt.Sprint("LID ", peer.LID)
+	}
+	return fmt.Errorf("from %s (%s) to %s: %w", local.GID, local.Device, to, err)
 }
 
 // interrupt makes the end of ctx expire a deadline, until stop clears that.

@@ -11,18 +11,19 @@ import (
 
 // Limits of both protocols.
 const (
-	MaxQPs    = 16
-	MaxDepth  = 4096
-	MinChunk  = 256
-	MaxChunk  = 8 << 20
-	MaxWindow = 1 << 30
-	maxQPN    = 1<<24 - 1
+	MaxQPs          = 16
+	MaxDepth        = 4096
+	MinChunk        = 256
+	MaxChunk        = 8 << 20
+	MaxWindow       = 1 << 30
+	MaxServiceLevel = 15
+	maxQPN          = 1<<24 - 1
 )
 
 // Ready is the byte by which an end says that its receives are posted.
 const Ready = 'R'
 
-const version = 1
+const version = 2
 
 // magic opens a striped connection. As a count of QPs it is far too large, so
 // the C programs refuse it.
@@ -90,14 +91,18 @@ func checkQPN(qpn uint32) error {
 type Hello struct {
 	QPs, Depth, MTU, LID uint16
 	GID                  [16]byte
+	TOS, ServiceLevel    uint8
 	// Chunk is the size of a slot, and Slots their number, in the ring that
 	// the peer may write to at RingAddr.
 	Chunk, Slots uint32
 	RingAddr     uint64
 	RingKey      uint32
 	// Lanes are the queue pairs. Those past QPs are zero.
-	Lanes [MaxQPs]struct{ QPN, PSN uint32 }
+	Lanes [MaxQPs]Endpoint
 }
+
+// An Endpoint is what the peer needs in order to connect to a queue pair.
+type Endpoint struct{ QPN, PSN uint32 }
 
 // Append appends the hello.
 func (h *Hello) Append(b []byte) []byte {
@@ -137,6 +142,9 @@ func (h *Hello) check(count int) error {
 	if h.Depth < 1 || h.Depth > MaxDepth || h.MTU < 256 || h.MTU > 4096 || h.MTU&(h.MTU-1) != 0 ||
 		h.Chunk < MinChunk || h.Chunk > MaxChunk || h.Slots < 1 || uint64(h.Slots)*uint64(h.Chunk) > MaxWindow {
 		return fmt.Errorf("the peer's handshake is garbled: depth %d, MTU %d, %d chunks of %d bytes", h.Depth, h.MTU, h.Slots, h.Chunk)
+	}
+	if h.ServiceLevel > MaxServiceLevel {
+		return fmt.Errorf("the peer's handshake is garbled: %d is no service level", h.ServiceLevel)
 	}
 	for _, lane := range h.Lanes[:count] {
 		if err := checkQPN(lane.QPN); err != nil {

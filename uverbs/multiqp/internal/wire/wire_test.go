@@ -8,22 +8,22 @@ import (
 )
 
 func sampleHello() *Hello {
-	h := &Hello{QPs: 1, Depth: 16, MTU: 1024, LID: 3, GID: [16]byte{15: 1}, Chunk: 65536, Slots: 32, RingAddr: 0x1000, RingKey: 0x77}
+	h := &Hello{QPs: 1, Depth: 16, MTU: 1024, LID: 3, GID: [16]byte{15: 1}, TOS: 104, ServiceLevel: 5, Chunk: 65536, Slots: 32, RingAddr: 0x1000, RingKey: 0x77}
 	h.Lanes[0].QPN, h.Lanes[0].PSN = 0x11, 0xabcdef
 	return h
 }
 
-// These bytes are version 1, and must never change.
+// These bytes are version 2. A change to them needs a new version.
 func TestFormats(t *testing.T) {
 	chunk := append(make([]byte, ChunkHeader), "data"...)
 	Seal(chunk, 5, true)
-	report := Report{Delivered: 9, Retired: 2, Received: [MaxQPs]uint32{7}, Reason: "no"}
+	report := Report{Delivered: 9, Lanes: [MaxQPs]Lane{{7, 2, Working, Endpoint{0x11, 0xabcdef}}}, Reason: "no"}
 	for want, got := range map[string][]byte{
-		"474d5150 0001 0001 0010 0400 0003 00000000000000000000000000000001 00010000 00000020 0000000000001000 00000077 00000011 00abcdef" +
+		"474d5150 0002 0001 0010 0400 0003 00000000000000000000000000000001 68 05 00010000 00000020 0000000000001000 00000077 00000011 00abcdef" +
 			strings.Repeat("00", 15*8): sampleHello().Append(nil),
-		"4c494585 00000001 0000000000000005 64617461":                             chunk,
-		"0000000000000009 0002 00000007" + strings.Repeat("00", 60) + "0002 6e6f": report.Append(nil),
-		"01000000 11000000 0300 00000000000000000000000000000001":                 AppendQPs(nil, []QP{{0x11, 3, [16]byte{15: 1}}}),
+		"4c494585 00000001 0000000000000005 64617461":                                                         chunk,
+		"0000000000000009 00000007 00000002 04 00000011 00abcdef" + strings.Repeat("00", 15*17) + "0002 6e6f": report.Append(nil),
+		"01000000 11000000 0300 00000000000000000000000000000001":                                             AppendQPs(nil, []QP{{0x11, 3, [16]byte{15: 1}}}),
 	} {
 		if hex.EncodeToString(got) != strings.ReplaceAll(want, " ", "") {
 			t.Errorf("got %x, want %s", got, want)

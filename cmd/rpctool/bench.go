@@ -37,7 +37,8 @@ counts the bytes of requests. The exit status is 1 if a call failed or was corru
 	}
 	var load rpcload.Load
 	size := cli.Size(64)
-	config, asJSON, flags := clientFlags(cmd), jsonFlag(cmd), cmd.Flags()
+	config, asJSON := clientFlags(cmd), jsonFlag(cmd)
+	flags := cmd.Flags()
 	flags.Var(&size, "size", "bytes in each request")
 	flags.IntVar(&load.Depth, "depth", 1, "calls in flight on each connection")
 	flags.IntVar(&load.Conns, "conns", 1, "connections, each with a client of its own")
@@ -94,7 +95,8 @@ func checkLoad(load rpcload.Load, maxSize int) error {
 
 func printBench(r *rpcload.Result, load rpcload.Load, asJSON bool) error {
 	rate := float64(r.Calls) / r.Elapsed.Seconds()
-	mean, p50, p99, p999 := r.Latency.Mean(), r.Latency.Quantile(0.5), r.Latency.Quantile(0.99), r.Latency.Quantile(0.999)
+	mean, p50 := r.Latency.Mean(), r.Latency.Quantile(0.5)
+	p99, p999 := r.Latency.Quantile(0.99), r.Latency.Quantile(0.999)
 	if asJSON {
 		return cli.JSON(os.Stdout, benchReport{
 			Calls: r.Calls, Errors: r.Errors, Corrupt: r.Corrupt, CallsPerS: rate, MBPerS: rate * float64(load.Size) / 1e6,

@@ -52,7 +52,8 @@ func printSettings(cfg rpc.Config) error {
 	}
 	// These have no default value, and are left out of the JSON unless set.
 	for _, key := range []string{"rdma_gid_index", "spin_us"} {
-		if defaults["rdma"][key] = []byte("automatic"); settings["rdma"][key] == nil {
+		defaults["rdma"][key] = []byte("automatic")
+		if settings["rdma"][key] == nil {
 			settings["rdma"][key] = defaults["rdma"][key]
 		}
 	}

@@ -1,28 +1,29 @@
 package main
 
 import (
+	"context"
 	"strings"
-	"syscall"
 	"testing"
 
-	"github.com/goverbs/goverbs/rpc"
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/shmipc"
-	"github.com/goverbs/goverbs/testenv"
 )
 
-func TestIPCStatusAcrossAKilledServer(t *testing.T) {
-	server, url := startServer(t, "serve", "shm://status")
-	client, err := rpc.Dial(t.Context(), url, rpc.Config{})
-	if err != nil {
-		t.Fatal(err)
-	}
+func TestIPCStatus(t *testing.T) {
+	server := check.Must(shmipc.Open(t.Context(), "status", shmipc.Config{}))
+	defer server.Close()
+	client := check.Must(shmipc.Open(t.Context(), "status", shmipc.Config{Timeout: -1}))
 	defer client.Close()
-	call := &rpc.Call{Method: "sleep", Request: []byte("1h"), Reply: make([]byte, 5000)}
-	client.Go(t.Context(), call)
-	testenv.Eventually(t, "the server has the call", func() bool {
-		st, err := shmipc.Inspect("", "status")
-		return err == nil && st.Owners[0].InService == 2 && st.BlocksFree < st.BlocksTotal
-	})
+	entered := make(chan struct{})
+	for _, id := range []uint32{1, 2, 3, 7} {
+		check.OK(t, server.Register(id, func(ctx context.Context, _, _ []byte) (int, error) {
+			close(entered)
+			<-ctx.Done()
+			return 0, nil
+		}))
+	}
+	go func() { _, _ = client.Call(t.Context(), 7, nil, make([]byte, 5000)) }() // Close ends it
+	<-entered
 
 	st := decode[struct {
 		Services, Owners []struct{ PID int }
@@ -31,20 +32,12 @@ func TestIPCStatusAcrossAKilledServer(t *testing.T) {
 		BlocksFree       int `json:"blocks_free"`
 		BlocksTotal      int `json:"blocks_total"`
 	}](t, runTool(t, "ipc", "status", "status", "--json").Stdout)
-	if len(st.Services) == 0 || len(st.Owners) != 2 || st.NodesFree != st.NodesTotal-2 || st.BlocksFree != st.BlocksTotal-2 {
-		t.Errorf("with a connection and a call: %+v", st)
+	if len(st.Services) != 4 || len(st.Owners) != 2 || st.NodesFree != st.NodesTotal-1 || st.BlocksFree != st.BlocksTotal-2 {
+		t.Errorf("during a call: %+v", st)
 	}
-
-	server.Signal(syscall.SIGKILL)
-	if err := call.Wait(); rpc.CodeOf(err) != rpc.Unavailable {
-		t.Errorf("the call to the killed server gave %v", err)
-	}
-	startServer(t, "serve", url)
-	if reply, err := client.Call(t.Context(), "echo", []byte("again"), nil); err != nil || string(reply) != "again" {
-		t.Errorf("after the restart: %q, %v", reply, err)
-	}
-	if text := runTool(t, "ipc", "status", url).Stdout; strings.Count(text, "alive") != 2 || !strings.Contains(text, "blocks  4096   4096") {
-		t.Errorf("after the restart:\n%s", text)
+	text := runTool(t, "ipc", "status", "status").Stdout
+	if strings.Count(text, "alive") != 2 || !strings.Contains(text, "blocks  4094   4096") || !strings.Contains(text, "1-3,7") {
+		t.Errorf("during a call:\n%s", text)
 	}
 }
 

@@ -88,8 +88,8 @@ func TestCompletion(t *testing.T) {
 }
 
 func TestEveryCommandHasHelp(t *testing.T) {
-	var check func(cmd *cobra.Command)
-	check = func(cmd *cobra.Command) {
+	var visit func(cmd *cobra.Command)
+	visit = func(cmd *cobra.Command) {
 		if cmd.Name() == "completion" { // cobra's own
 			return
 		}
@@ -97,10 +97,10 @@ func TestEveryCommandHasHelp(t *testing.T) {
 			t.Errorf("%s lacks a summary or an example", cmd.CommandPath())
 		}
 		for _, sub := range cmd.Commands() {
-			check(sub)
+			visit(sub)
 		}
 	}
-	check(newRootCommand())
+	visit(newRootCommand())
 }
 
 // Every command is on rpctool's page, and every example, there, on other pages

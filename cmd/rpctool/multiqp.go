@@ -3,7 +3,6 @@ package main
 import (
 	"context"
 	"fmt"
-	"io"
 	"os"
 	"strconv"
 	"strings"
@@ -12,7 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/goverbs/goverbs/internal/tool/cli"
-	"github.com/goverbs/goverbs/internal/tool/wholefile"
+	"github.com/goverbs/goverbs/internal/tool/stripefile"
 	"github.com/goverbs/goverbs/uverbs/multiqp"
 )
 
@@ -37,6 +36,7 @@ type qpReport struct {
 	Number    uint32 `json:"number"`
 	FlowLabel uint32 `json:"flow_label"`
 	Bytes     uint64 `json:"bytes"`
+	Failures  int    `json:"failures"`
 	Error     string `json:"error,omitempty"`
 }
 
@@ -91,6 +91,8 @@ func multiqpFlags(cmd *cobra.Command, fileUsage string) *multiqpRun {
 	run := &multiqpRun{asJSON: jsonFlag(cmd)}
 	cmd.Flags().StringVar(&run.file, "file", "", fileUsage)
 	cmd.Flags().DurationVar(&run.config.Timeout, "timeout", 10*time.Second, "how long the handshake, and the exchange, may take")
+	cmd.Flags().DurationVar(&run.config.OutageTimeout, "outage-timeout", time.Minute, "how long a file's transfer waits while no queue pair works")
+	tosFlag(cmd, &run.config.TOS)
 	return run
 }
 
@@ -115,6 +117,9 @@ func (r *multiqpRun) parse(host string, given []string) error {
 	}
 	if r.config.Timeout <= 0 {
 		return cli.Usagef("--timeout is %v; it must be positive", r.config.Timeout)
+	}
+	if r.config.OutageTimeout <= 0 {
+		return cli.Usagef("--outage-timeout is %v; it must be positive", r.config.OutageTimeout)
 	}
 	return nil
 }
@@ -164,75 +169,36 @@ func (r *multiqpRun) printMessages(messages [][]byte) error {
 	return err
 }
 
-// sendFile succeeds only on the server's receipt: an empty stream, which it
-// sends once the file is on its disk.
 func (r *multiqpRun) sendFile(ctx context.Context) error {
-	file, err := os.Open(r.file)
+	result, err := stripefile.Send(ctx, r.file, r.address, r.config, func(size int64) stripefile.Progress {
+		return cli.ByteProgress(os.Stderr, "sending", size)
+	})
 	if err != nil {
 		return err
 	}
-	defer file.Close()
-	defer context.AfterFunc(ctx, func() { file.Close() })() // wakes the read of a pipe
-	info, err := file.Stat()
-	if err != nil {
-		return err
-	}
-	if info.IsDir() {
-		return fmt.Errorf("%s is a directory", r.file)
-	}
-	conn, err := multiqp.Dial(ctx, r.address, r.config)
-	if err != nil {
-		return err
-	}
-	defer conn.Close()
-	start, progress := time.Now(), cli.ByteProgress(os.Stderr, "sending", info.Size())
-	size, err := conn.Send(ctx, io.TeeReader(file, progress))
-	if progress.Done(); err != nil {
-		return err
-	}
-	if _, err := conn.Receive(ctx, io.Discard); err != nil {
-		return fmt.Errorf("the server did not confirm that it has stored the file: %w", err)
-	}
-	return r.printTransfer("sent", size, time.Since(start), conn.Stats())
+	return r.printTransfer("sent", result)
 }
 
 func (r *multiqpRun) receiveFile(ctx context.Context, listener *multiqp.Listener) error {
-	var conn *multiqp.Conn
-	var start time.Time
-	var size int64
-	err := wholefile.Write(r.file, func(file io.Writer) (err error) {
-		cli.Listening(os.Stderr, listener.Addr().String())
-		if conn, err = listener.Accept(ctx); err != nil {
-			return err
-		}
-		start = time.Now()
-		progress := cli.ByteProgress(os.Stderr, "receiving", 0)
-		defer progress.Done()
-		if size, err = conn.Receive(ctx, io.MultiWriter(file, progress)); err == io.EOF { //nolint:errorlint // Receive doesn't wrap it
-			return fmt.Errorf("the client %s left before it sent anything", conn.RemoteAddr())
-		}
-		return err
-	})
-	if conn != nil {
-		defer conn.Close()
-	}
+	result, err := stripefile.Receive(ctx, r.file, listener,
+		func() { cli.Listening(os.Stderr, listener.Addr().String()) },
+		func() stripefile.Progress { return cli.ByteProgress(os.Stderr, "receiving", 0) })
 	if err != nil {
 		return err
 	}
-	if _, err := conn.Send(ctx, strings.NewReader("")); err != nil {
-		return fmt.Errorf("the file is stored, but the client has not heard so: %w", err)
-	}
-	return r.printTransfer("received", size, time.Since(start), conn.Stats())
+	return r.printTransfer("received", result)
 }
 
-func (r *multiqpRun) printTransfer(done string, size int64, elapsed time.Duration, stats multiqp.Stats) error {
+func (r *multiqpRun) printTransfer(done string, result stripefile.Result) error {
+	size, elapsed := result.Bytes, result.Elapsed
+	stats := result.Stats
 	if *r.asJSON {
 		report := transferReport{
 			Bytes: size, Seconds: elapsed.Seconds(), MBPerS: float64(size) / 1e6 / elapsed.Seconds(),
 			Device: stats.Address.Device, MTU: int(stats.MTU), QPs: make([]qpReport, len(stats.QPs)),
 		}
 		for i, qp := range stats.QPs {
-			report.QPs[i] = qpReport{Number: qp.Number, FlowLabel: qp.FlowLabel, Bytes: qp.BytesSent + qp.BytesReceived}
+			report.QPs[i] = qpReport{Number: qp.Number, FlowLabel: qp.FlowLabel, Bytes: qp.BytesSent + qp.BytesReceived, Failures: qp.Failures}
 			if qp.Err != nil {
 				report.QPs[i].Error = qp.Err.Error()
 			}
@@ -241,13 +207,13 @@ func (r *multiqpRun) printTransfer(done string, size int64, elapsed time.Duratio
 	}
 	fmt.Printf("%s %d bytes in %s, %s, on %s with an MTU of %d\n",
 		done, size, cli.Latency(elapsed), cli.Rate(float64(size)/elapsed.Seconds()), describeAddress(stats.Address), stats.MTU)
-	table := cli.NewTable(">QP", ">NUMBER", ">FLOW LABEL", ">CARRIED", "STATE")
+	table := cli.NewTable(">QP", ">NUMBER", ">FLOW LABEL", ">CARRIED", ">FAILURES", "STATE")
 	for i, qp := range stats.QPs {
 		state := cli.Styled{Style: cli.Good, Text: "working"}
 		if qp.Err != nil {
 			state = cli.Styled{Style: cli.Bad, Text: qp.Err.Error()}
 		}
-		table.Row(i, qp.Number, fmt.Sprintf("%#05x", qp.FlowLabel), cli.Bytes(qp.BytesSent+qp.BytesReceived), state)
+		table.Row(i, qp.Number, fmt.Sprintf("%#05x", qp.FlowLabel), cli.Bytes(qp.BytesSent+qp.BytesReceived), qp.Failures, state)
 	}
 	return table.Print(os.Stdout)
 }

@@ -59,7 +59,8 @@ func TestMultiqpWithTheCPrograms(t *testing.T) {
 
 		server = peertools.StartServer(t, "rdma_server", args...)
 		wantMessages(t, runTool(t, append([]string{"multiqp", "client", "127.0.0.1"}, args...)...).Stdout, qps, "服务端收到")
-		if output += peertools.Output(t, server); !strings.Contains(output, "goverbs server") || !strings.Contains(output, "goverbs client") {
+		output += peertools.Output(t, server)
+		if !strings.Contains(output, "goverbs server") || !strings.Contains(output, "goverbs client") {
 			t.Errorf("the C programs printed:\n%s", output)
 		}
 	})

@@ -30,7 +30,9 @@ The data of the last operation is checked.`,
 	}
 	var plan perf.Plan
 	size := cli.Size(64 << 10)
-	selector, asJSON, flags := selectorFlags(cmd), jsonFlag(cmd), cmd.Flags()
+	selector, asJSON := selectorFlags(cmd), jsonFlag(cmd)
+	tosFlag(cmd, &plan.TOS)
+	flags := cmd.Flags()
 	port := flags.Uint16P("port", "p", defaultTCPPort, "the TCP port on which the ends meet")
 	flags.BoolVar(&plan.Latency, "lat", false, "measure latency, one operation at a time")
 	flags.VarP(&size, "size", "s", "bytes in each operation; 8 by default for atomic and with --lat")
@@ -61,7 +63,7 @@ The data of the last operation is checked.`,
 			if len(args) > 1 {
 				summary, err = perf.Measure(cmd.Context(), conn, *selector, plan, &latencies)
 			} else {
-				summary, err = perf.Serve(cmd.Context(), conn, *selector, plan.Verb)
+				summary, err = perf.Serve(cmd.Context(), conn, *selector, plan.Verb, plan.TOS)
 			}
 			progress.Done()
 			switch {

@@ -38,7 +38,9 @@ those of a round trip. Both ends need the same type, size, count and MTU.`,
 	}
 	var config pingpong.Config
 	size, mtu := cli.Size(4096), cli.Size(1024)
-	selector, asJSON, flags := selectorFlags(cmd), jsonFlag(cmd), cmd.Flags()
+	selector, asJSON := selectorFlags(cmd), jsonFlag(cmd)
+	tosFlag(cmd, &config.TOS)
+	flags := cmd.Flags()
 	port := flags.Uint16P("port", "p", defaultTCPPort, "the TCP port on which the ends meet")
 	kind := flags.String("type", "rc", "the queue pair type: rc, uc or ud")
 	flags.VarP(&size, "size", "s", "bytes in each message; 1KiB by default for ud")
@@ -54,7 +56,8 @@ those of a round trip. Both ends need the same type, size, count and MTU.`,
 		if config.Type == uverbs.UD && !flags.Changed("size") {
 			size = 1024
 		}
-		config.Device, config.Size, config.MTU = *selector, int(size), uverbs.MTU(mtu)
+		config.Device = *selector
+		config.Size, config.MTU = int(size), uverbs.MTU(mtu)
 		switch {
 		case !known:
 			return cli.Usagef("--type is %q; it must be rc, uc or ud", *kind)
@@ -80,7 +83,8 @@ those of a round trip. Both ends need the same type, size, count and MTU.`,
 
 func printPingpong(r *pingpong.Result, config pingpong.Config, asJSON bool) error {
 	mean, h := r.Elapsed/time.Duration(config.Iters), &r.RoundTrips
-	p50, p99, p999, most := h.Quantile(0.5), h.Quantile(0.99), h.Quantile(0.999), h.Quantile(1)
+	p50, p99 := h.Quantile(0.5), h.Quantile(0.99)
+	p999, most := h.Quantile(0.999), h.Quantile(1)
 	if asJSON {
 		return cli.JSON(os.Stdout, pingpongReport{
 			Iters: config.Iters, Size: config.Size, MeanUs: timing.Micros(mean),

@@ -80,6 +80,8 @@ func rpcFlags(cmd *cobra.Command) func() (rpc.Config, error) {
 	verbose := cmd.Flags().BoolP("verbose", "v", false, "log each connection, and what it was granted")
 	device := cmd.Flags().StringP("device", "d", "", "the RDMA device (by default the address chooses)")
 	file := cmd.Flags().String("config", "", "take settings from the msg block of this JSON `FILE`; flags override them")
+	var tos uint8
+	tosFlag(cmd, &tos)
 	return func() (cfg rpc.Config, err error) {
 		if cmd.Flags().Changed("config") {
 			if cfg, err = rpc.LoadConfig(*file); err != nil {
@@ -89,6 +91,9 @@ func rpcFlags(cmd *cobra.Command) func() (rpc.Config, error) {
 		cfg.Logger = rpcLogger(*verbose)
 		if *device != "" {
 			cfg.RDMA.Device = *device
+		}
+		if cmd.Flags().Changed("tos") {
+			cfg.RDMA.TOS = tos
 		}
 		return cfg, nil
 	}

@@ -49,7 +49,7 @@ func TestPingpongWithTheCTools(t *testing.T) {
 		cTool := "ibv_" + kind + "_pingpong"
 		cArgs := append([]string{"-d", a.Name, "-g", strconv.Itoa(a.GIDIndex(t, a.IPv4))}, common...)
 		ours := append([]string{"pingpong", "--type", kind, "-d", b.Name, "--json", "--timeout", "1m"}, common...)
-		check := func(t *testing.T, output, cOutput string) {
+		wantAgreement := func(t *testing.T, output, cOutput string) {
 			r := decode[pingpongReport](t, output)
 			if r.Iters != 40 || r.MeanUs <= 0 || r.P50Us <= 0 || r.P99Us < r.P50Us || r.MaxUs < r.P999Us {
 				t.Errorf("got %+v", r)
@@ -61,11 +61,11 @@ func TestPingpongWithTheCTools(t *testing.T) {
 		t.Run(kind+"/server", func(t *testing.T) {
 			server, port := startOnFreePort(t, ours...)
 			client := testenv.Run(t, testenv.Command{Path: cTool, Args: append(cArgs, "-p", port, b.IPv4.String())})
-			check(t, peertools.Output(t, server), client.Stdout)
+			wantAgreement(t, peertools.Output(t, server), client.Stdout)
 		})
 		t.Run(kind+"/client", func(t *testing.T) {
 			server := peertools.StartServer(t, cTool, cArgs...)
-			check(t, runTool(t, append(ours, a.IPv4.String())...).Stdout, peertools.Output(t, server))
+			wantAgreement(t, runTool(t, append(ours, a.IPv4.String())...).Stdout, peertools.Output(t, server))
 		})
 	}
 }

@@ -15,6 +15,8 @@ import (
 	"slices"
 	"strings"
 	"testing"
+
+	"github.com/goverbs/goverbs/internal/testkit/check"
 )
 
 // A library has the compiled packages that the documentation may use.
@@ -87,13 +89,13 @@ func (lib library) typeCheck(code string) (faults []string) {
 func pages(t *testing.T) map[string]string {
 	t.Helper()
 	paths, err := filepath.Glob(top + "/docs/*.md")
-	check(t, err)
+	check.OK(t, err)
 	readme, err := filepath.Glob(top + "/*.md")
-	check(t, err)
+	check.OK(t, err)
 	texts := map[string]string{}
 	for _, path := range append(paths, readme...) {
 		text, err := os.ReadFile(path)
-		check(t, err)
+		check.OK(t, err)
 		texts[path] = string(text)
 	}
 	return texts
@@ -125,7 +127,7 @@ func TestCodeInDocsCompiles(t *testing.T) {
 
 func TestDocsShowTheTestedConsumer(t *testing.T) {
 	code, err := os.ReadFile("testdata/consumer/echo_test.go")
-	check(t, err)
+	check.OK(t, err)
 	if !strings.Contains(pages(t)[top+"/docs/testing.md"], string(code)) {
 		t.Error("the example in docs/testing.md differs from testdata/consumer/echo_test.go")
 	}

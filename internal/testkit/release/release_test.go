@@ -9,19 +9,14 @@ import (
 	"slices"
 	"strings"
 	"testing"
+
+	"github.com/goverbs/goverbs/internal/testkit/check"
 )
 
 const (
 	module = "github.com/goverbs/goverbs"
 	top    = "../../.."
 )
-
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
 
 // run runs a command in dir, which must succeed, and returns its standard output.
 func run(t *testing.T, dir string, command ...string) string {
@@ -67,7 +62,7 @@ func TestDistIsStaticAndReproducible(t *testing.T) {
 		for arch, machine := range map[string]elf.Machine{"amd64": elf.EM_X86_64, "arm64": elf.EM_AARCH64} {
 			path := filepath.Join(dist, "rpctool-linux-"+arch)
 			binary, err := elf.Open(path)
-			check(t, err)
+			check.OK(t, err)
 			defer binary.Close()
 			if binary.Machine != machine || slices.ContainsFunc(binary.Progs, func(p *elf.Prog) bool { return p.Type == elf.PT_INTERP }) {
 				t.Errorf("%s is not a static binary for %v", path, machine)
@@ -108,7 +103,7 @@ func TestUseFromOutside(t *testing.T) {
 	}
 
 	consumer := t.TempDir()
-	check(t, os.CopyFS(consumer, os.DirFS("testdata/consumer")))
+	check.OK(t, os.CopyFS(consumer, os.DirFS("testdata/consumer")))
 	run(t, consumer, "go", "mod", "init", "example.com/consumer")
 	run(t, consumer, "go", "get", module+"/rpc@v0.1.0", module+"/testenv@v0.1.0")
 	if out := run(t, consumer, "go", "test", "-v", "-vet=off"); !strings.Contains(out, "--- PASS: TestEchoUnderLoss") {

@@ -58,10 +58,10 @@ func Measure(ctx context.Context, conn *net.TCPConn, selector uverbs.Selector, p
 				return err
 			}
 		}
-		if err := c.tell(ctx, message{Summary: summary}); err != nil {
+		if err := c.writeMessage(ctx, message{Summary: summary}); err != nil {
 			return err
 		}
-		_, err := c.hear(ctx, talkTimeout)
+		_, err := c.readMessage(ctx, talkTimeout)
 		return err
 	})
 	return summary, err
@@ -80,10 +80,10 @@ func (c *client) setUp(ctx context.Context) error {
 	if c.plan.Verb != Read {
 		c.fill()
 	}
-	if err := c.tell(ctx, message{Plan: c.plan, Endpoints: c.endpoints()}); err != nil {
+	if err := c.writeMessage(ctx, message{Plan: c.plan, Endpoints: c.endpoints()}); err != nil {
 		return err
 	}
-	server, err := c.hear(ctx, talkTimeout)
+	server, err := c.readMessage(ctx, talkTimeout)
 	if err != nil {
 		return err
 	}
@@ -103,14 +103,16 @@ func (c *client) setUp(ctx context.Context) error {
 func (c *client) measure(ctx context.Context) (Summary, error) {
 	// The client spins, and so would not notice the end of ctx or of the time.
 	defer context.AfterFunc(ctx, func() { c.timeUp.Store(true) })()
-	if c.left = c.plan.Iters; c.left == 0 {
+	c.left = c.plan.Iters
+	if c.left == 0 {
 		c.left = math.MaxInt
 		defer time.AfterFunc(c.plan.Duration, func() { c.timeUp.Store(true) }).Stop()
 	}
-	run, planned, start := c.stream, c.left, time.Now()
+	run := c.stream
 	if c.plan.Latency {
 		run = c.oneByOne
 	}
+	planned, start := c.left, time.Now()
 	err := run(ctx)
 	seconds, iters := time.Since(start).Seconds(), planned-c.left
 	if ctx.Err() != nil {
@@ -142,7 +144,8 @@ func (c *client) stream(ctx context.Context) error {
 	for filled := 0; filled < c.plan.Depth; filled += len(c.requests[0]) {
 		for qp := 0; qp < len(c.qps) && (inFlight == 0 || c.more()); qp++ {
 			n, err := c.post(qp, c.plan.Depth-filled)
-			if inFlight += n; err != nil {
+			inFlight += n
+			if err != nil {
 				return err
 			}
 		}
@@ -154,13 +157,15 @@ func (c *client) stream(ctx context.Context) error {
 			return err
 		}
 		for i := range completions[:n] {
-			if err := completions[i].Err(); err != nil {
+			if err := c.checkCompletion(&completions[i]); err != nil {
 				return err
 			}
 			qp, done := int(completions[i].ID>>32), int(uint32(completions[i].ID))
-			if inFlight -= done; c.more() {
+			inFlight -= done
+			if c.more() {
 				posted, err := c.post(qp, done)
-				if inFlight += posted; err != nil {
+				inFlight += posted
+				if err != nil {
 					return err
 				}
 			}
@@ -179,7 +184,7 @@ func (c *client) oneByOne(ctx context.Context) error {
 		if _, err := c.cq.Wait(ctx, completion[:]); err != nil {
 			return err
 		}
-		if err := completion[0].Err(); err != nil {
+		if err := c.checkCompletion(&completion[0]); err != nil {
 			return err
 		}
 		now := time.Since(start)

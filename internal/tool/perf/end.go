@@ -47,6 +47,7 @@ type end struct {
 	cq      *uverbs.CQ
 	mr      *uverbs.MR
 	qps     []*uverbs.QP
+	peer    uverbs.Endpoint
 }
 
 // withEnd runs one side, and tells the peer if that fails.
@@ -57,17 +58,17 @@ func withEnd(ctx context.Context, conn *net.TCPConn, selector uverbs.Selector, r
 		err = run(e)
 	}
 	if err != nil {
-		_ = e.tell(context.WithoutCancel(ctx), message{Error: err.Error()}) // the peer may be the cause
+		_ = e.writeMessage(context.WithoutCancel(ctx), message{Error: err.Error()}) // the peer may be the cause
 	}
 	return err
 }
 
-func (e *end) tell(ctx context.Context, m message) error {
+func (e *end) writeMessage(ctx context.Context, m message) error {
 	m.Version = version
 	return sideband.Talk(ctx, e.conn, talkTimeout, func() error { return json.NewEncoder(e.conn).Encode(m) })
 }
 
-func (e *end) hear(ctx context.Context, timeout time.Duration) (m message, err error) {
+func (e *end) readMessage(ctx context.Context, timeout time.Duration) (m message, err error) {
 	var syntax *json.SyntaxError
 	var shape *json.UnmarshalTypeError
 	switch err = sideband.Talk(ctx, e.conn, timeout, func() error { return e.decoder.Decode(&m) }); {
@@ -114,13 +115,22 @@ func (e *end) connect(peers []uverbs.Endpoint) error {
 	if len(peers) != len(e.qps) {
 		return fmt.Errorf("the peer has %d QPs, and the plan %d", len(peers), len(e.qps))
 	}
+	e.peer = peers[0]
 	for i, qp := range e.qps {
 		// Deep queues of large messages can take long to be acknowledged.
-		if err := qp.Connect(qp.Endpoint(e.address), peers[i], uverbs.ConnectConfig{Timeout: 250 * time.Millisecond}); err != nil {
+		if err := qp.Connect(qp.Endpoint(e.address), peers[i], uverbs.ConnectConfig{Timeout: 250 * time.Millisecond, TrafficClass: e.plan.TOS}); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+// checkCompletion explains a failed operation.
+func (e *end) checkCompletion(completion *work.Completion) error {
+	if completion.Status == work.Success {
+		return nil
+	}
+	return sideband.OnPath(e.address, e.peer, fmt.Errorf("a %s of %d bytes failed: %w", e.plan.Verb, e.plan.Size, completion.Status))
 }
 
 // pattern is the data that every message carries.

@@ -45,6 +45,8 @@ type Plan struct {
 	// Iters is the number of operations, or 0 to post them for Duration.
 	Iters    int           `json:"iters"`
 	Duration time.Duration `json:"duration_ns"`
+	// TOS is the client's type-of-service byte, and that of a server with none of its own.
+	TOS uint8 `json:"tos,omitempty"`
 }
 
 // Check refuses a plan that is out of bounds.

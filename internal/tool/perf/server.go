@@ -12,10 +12,10 @@ import (
 )
 
 // Serve is the target of one measurement of verb by the client of conn, whose
-// summary it returns.
-func Serve(ctx context.Context, conn *net.TCPConn, selector uverbs.Selector, verb Verb) (summary Summary, err error) {
+// summary it returns. With a tos of 0 it answers in the client's class.
+func Serve(ctx context.Context, conn *net.TCPConn, selector uverbs.Selector, verb Verb, tos uint8) (summary Summary, err error) {
 	err = withEnd(ctx, conn, selector, func(e *end) error {
-		if err := e.accept(ctx, verb); err != nil {
+		if err := e.accept(ctx, verb, tos); err != nil {
 			return err
 		}
 		if summary, err = e.serve(ctx); err != nil {
@@ -24,7 +24,7 @@ func Serve(ctx context.Context, conn *net.TCPConn, selector uverbs.Selector, ver
 		if err := e.checkMemory(summary.Iters); err != nil {
 			return err
 		}
-		return e.tell(ctx, message{})
+		return e.writeMessage(ctx, message{})
 	})
 	return summary, err
 }
@@ -32,14 +32,16 @@ func Serve(ctx context.Context, conn *net.TCPConn, selector uverbs.Selector, ver
 // targetAccess grants the client its verb and nothing else.
 var targetAccess = map[Verb]uverbs.Access{Write: uverbs.RemoteWrite, Read: uverbs.RemoteRead, Atomic: uverbs.RemoteAtomic}
 
-func (e *end) accept(ctx context.Context, verb Verb) error {
-	client, err := e.hear(ctx, talkTimeout)
+func (e *end) accept(ctx context.Context, verb Verb, tos uint8) error {
+	client, err := e.readMessage(ctx, talkTimeout)
 	if err = cmp.Or(err, client.Plan.Check()); err != nil {
 		return err
 	}
-	if e.plan = client.Plan; e.plan.Verb != verb {
+	e.plan = client.Plan
+	if e.plan.Verb != verb {
 		return fmt.Errorf("the client runs perf %s, and the server perf %s", e.plan.Verb, verb)
 	}
+	e.plan.TOS = cmp.Or(tos, e.plan.TOS)
 	config := uverbs.QPConfig{SendDepth: -1, RecvDepth: -1}
 	if verb == Send { // well ahead of the client, so that it seldom meets RNR
 		config.RecvDepth = min(max(4*e.plan.Depth, 512), maxInFlight/e.plan.QPs)
@@ -60,7 +62,7 @@ func (e *end) accept(ctx context.Context, verb Verb) error {
 			}
 		}
 	}
-	return e.tell(ctx, message{Endpoints: e.endpoints(), Memory: e.mr.Remote(0, e.plan.Size)})
+	return e.writeMessage(ctx, message{Endpoints: e.endpoints(), Memory: e.mr.Remote(0, e.plan.Size)})
 }
 
 func (e *end) receive(qp uint64) error {
@@ -83,7 +85,7 @@ func (e *end) serve(ctx context.Context) (Summary, error) {
 			<-done
 		}()
 	}
-	client, err := e.hear(ctx, 0)
+	client, err := e.readMessage(ctx, 0)
 	return client.Summary, err
 }
 
@@ -92,7 +94,7 @@ func (e *end) keepReceiving(ctx context.Context) error {
 	for {
 		n, err := e.cq.Wait(ctx, completions[:])
 		for i := 0; i < n && err == nil; i++ {
-			if err = completions[i].Err(); err == nil {
+			if err = e.checkCompletion(&completions[i]); err == nil {
 				err = e.receive(completions[i].ID)
 			}
 		}

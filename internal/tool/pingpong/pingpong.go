@@ -26,7 +26,7 @@ type Config struct {
 	Size, Iters int
 	RecvDepth   int
 	MTU         uverbs.MTU
-	SL          uint8
+	SL, TOS     uint8
 	// Events sleeps for each completion, where the default is to spin.
 	Events bool
 	// Timeout is how long the peer may be silent.
@@ -42,7 +42,7 @@ type Result struct {
 	RoundTrips timing.Histogram
 }
 
-// end is one of the two players.
+// end is the client or the server.
 type end struct {
 	Config
 	Result
@@ -54,7 +54,7 @@ type end struct {
 	recvs  []work.Recv // RecvDepth times the same
 }
 
-// Run plays one game with the peer of conn. The client sends first.
+// Run makes all the round trips with the peer of conn. The client sends first.
 func Run(ctx context.Context, conn *net.TCPConn, client bool, config Config) (*Result, error) {
 	e := &end{Config: config, client: client}
 	var err error
@@ -65,10 +65,13 @@ func Run(ctx context.Context, conn *net.TCPConn, client bool, config Config) (*R
 	if err := e.create(); err != nil {
 		return nil, err
 	}
-	if err := sideband.Talk(ctx, conn, config.Timeout, func() error { return e.meet(conn) }); err != nil {
+	if err := sideband.Talk(ctx, conn, config.Timeout, func() error { return e.handshake(conn) }); err != nil {
 		return nil, err
 	}
-	return &e.Result, e.play(ctx)
+	if err := e.roundTrips(ctx); err != nil {
+		return nil, sideband.OnPath(e.Local, e.Peer, err)
+	}
+	return &e.Result, nil
 }
 
 func (e *end) create() error {
@@ -114,20 +117,20 @@ func (e *end) create() error {
 	return nil
 }
 
-// meet exchanges endpoints. The server answers only once it can receive.
-func (e *end) meet(conn net.Conn) error {
+// handshake exchanges endpoints. The server answers only once it can receive.
+func (e *end) handshake(conn net.Conn) error {
 	port, err := e.device.Port(e.Local.Port)
 	if err != nil {
 		return err
 	}
 	local := e.qp.Endpoint(e.Local)
 	local.MTU = e.MTU
-	told := local
+	advertised := local
 	if !port.Ethernet && e.Device.GIDIndex == nil {
-		told.GID = uverbs.GID{} // or a C peer would want a routing header
+		advertised.GID = uverbs.GID{} // or a C peer would want a routing header
 	}
 	if e.client {
-		if _, err := conn.Write(formatEndpoint(told)); err != nil {
+		if _, err := conn.Write(formatEndpoint(advertised)); err != nil {
 			return err
 		}
 	}
@@ -145,7 +148,7 @@ func (e *end) meet(conn net.Conn) error {
 		_, err = io.WriteString(conn, clientDone)
 		return err
 	}
-	if _, err := conn.Write(formatEndpoint(told)); err != nil {
+	if _, err := conn.Write(formatEndpoint(advertised)); err != nil {
 		return err
 	}
 	_, err = io.ReadFull(conn, text[:len(clientDone)])
@@ -154,12 +157,12 @@ func (e *end) meet(conn net.Conn) error {
 
 func (e *end) connect(local uverbs.Endpoint) error {
 	// Endless retries are the C programs'; Timeout ends them here.
-	if err := e.qp.Connect(local, e.Peer, uverbs.ConnectConfig{Access: uverbs.LocalWrite, QKey: qkey, SL: e.SL, Retries: 7}); err != nil {
+	if err := e.qp.Connect(local, e.Peer, uverbs.ConnectConfig{Access: uverbs.LocalWrite, QKey: qkey, SL: e.SL, TrafficClass: e.TOS, Retries: 7}); err != nil {
 		return err
 	}
 	if e.Type == uverbs.UD {
 		path, err := e.device.PathTo(local, e.Peer)
-		path.SL = e.SL
+		path.SL, path.TrafficClass = e.SL, e.TOS
 		ah, ahErr := e.qp.PD().CreateAH(path)
 		if err := cmp.Or(err, ahErr); err != nil {
 			return err

@@ -12,15 +12,16 @@ import (
 // spinTime is endless next to a round trip, yet lets a signal be noticed.
 const spinTime = 100 * time.Millisecond
 
-// play sends again whenever the last send and a receive have both completed.
-func (e *end) play(ctx context.Context) error {
+// roundTrips sends again whenever the last send and a receive have both completed.
+func (e *end) roundTrips(ctx context.Context) error {
 	var received atomic.Int64
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	go e.watch(ctx, cancel, &received)
 
 	var completions [2]work.Completion
-	posted, sent, got, receives := 0, 0, 0, len(e.recvs)
+	var posted, sent, got int
+	receives := len(e.recvs)
 	start, last := time.Now(), time.Duration(0)
 	for sent < e.Iters || got < e.Iters {
 		// The client is one message ahead.
@@ -39,7 +40,7 @@ func (e *end) play(ctx context.Context) error {
 		for i := range completions[:n] {
 			c := &completions[i]
 			if c.Status != work.Success {
-				return fmt.Errorf("after %d round trips (both ends need the same size, MTU and count): %w", got, c.Err())
+				return fmt.Errorf("after %d round trips (both ends need the same size, MTU and count): %w", got, c.Status)
 			}
 			if c.Op != work.OpRecv {
 				sent++
@@ -51,7 +52,8 @@ func (e *end) play(ctx context.Context) error {
 			}
 			last, got = now, got+1
 			received.Store(int64(got))
-			if receives--; receives <= 1 {
+			receives--
+			if receives <= 1 {
 				if _, err := e.qp.PostRecv(e.recvs[receives:]); err != nil {
 					return err
 				}
@@ -63,7 +65,7 @@ func (e *end) play(ctx context.Context) error {
 	return nil
 }
 
-// watch ends a game in which nothing arrives any more. The C programs close
+// watch ends a run in which nothing arrives any more. The C programs close
 // the TCP connection before they start, so that tells nothing.
 func (e *end) watch(ctx context.Context, cancel context.CancelCauseFunc, received *atomic.Int64) {
 	ticker := time.NewTicker(e.Timeout)
@@ -77,6 +79,7 @@ func (e *end) watch(ctx context.Context, cancel context.CancelCauseFunc, receive
 		now := received.Load()
 		if now == before {
 			cancel(fmt.Errorf("nothing came for %v after %d of %d messages: the peer has gone, a packet was lost on UC or UD, "+
+				"the path drops packets of this size, "+
 				"or the ends differ in type, size, MTU or count", e.Timeout, now, e.Iters))
 			return
 		}

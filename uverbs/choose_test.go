@@ -9,6 +9,7 @@ import (
 	"testing"
 
 	"github.com/goverbs/goverbs/internal/kernel/ioctl"
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/testenv"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -18,26 +19,26 @@ func TestQueries(t *testing.T) {
 	a, _ := testenv.Devices()
 	c := newEnd(t, a).context
 	device := c.Device()
-	if !slices.Contains(must(uverbs.Devices()), device) || device.Name != a.Name || !device.Supported || device.NodeGUID == 0 {
+	if !slices.Contains(check.Must(uverbs.Devices()), device) || device.Name != a.Name || !device.Supported || device.NodeGUID == 0 {
 		t.Errorf("the device is %+v", device)
 	}
 	if attr := c.Attr(); attr.MaxSGE < 1 || attr.MaxQPDepth < 1024 || attr.CompletionVectors < 1 {
 		t.Errorf("the limits are %+v", attr)
 	}
-	if port := must(c.Port(1)); port.State != uverbs.PortActive || !port.MTU.Valid() || port.MaxMessage < 1<<20 {
+	if port := check.Must(c.Port(1)); port.State != uverbs.PortActive || !port.MTU.Valid() || port.MaxMessage < 1<<20 {
 		t.Errorf("the port is %+v", port)
 	}
 	index := a.GIDIndex(t, a.IPv4)
-	if gids := must(c.GIDs(1)); !slices.ContainsFunc(gids, func(e uverbs.GIDEntry) bool {
+	if gids := check.Must(c.GIDs(1)); !slices.ContainsFunc(gids, func(e uverbs.GIDEntry) bool {
 		return e.Index == index && e.GID.Addr() == a.IPv4 && e.Type == uverbs.RoCEv2
 	}) {
 		t.Errorf("%s is not at %d in %v", a.IPv4, index, gids)
 	}
-	if keys := must(c.PKeys(1)); keys[0] != 0xffff {
+	if keys := check.Must(c.PKeys(1)); keys[0] != 0xffff {
 		t.Errorf("the P_Keys are %x", keys)
 	}
 	_, err := c.Port(257)
-	wantError(t, err, errInvalid, "257")
+	check.Is(t, err, errInvalid, "257")
 }
 
 func TestChoose(t *testing.T) {
@@ -63,22 +64,22 @@ func TestChoose(t *testing.T) {
 	}
 
 	_, err := uverbs.Choose(uverbs.Selector{Device: "mlx9"})
-	wantError(t, err, uverbs.ErrNoDevice, `"mlx9"`, a.Name, b.Name)
+	check.Is(t, err, uverbs.ErrNoDevice, `"mlx9"`, a.Name, b.Name)
 	_, err = uverbs.Choose(uverbs.Selector{Source: netip.MustParseAddr("192.0.2.77")})
-	wantError(t, err, uverbs.ErrNoDevice, "192.0.2.77", a.IPv4.String(), b.IPv4.String())
+	check.Is(t, err, uverbs.ErrNoDevice, "192.0.2.77", a.IPv4.String(), b.IPv4.String())
 	_, err = uverbs.Choose(uverbs.Selector{GIDIndex: new(200)})
-	wantError(t, err, uverbs.ErrNoDevice, "index 200")
+	check.Is(t, err, uverbs.ErrNoDevice, "index 200")
 }
 
 func TestChoosePassesOverAPortThatIsDown(t *testing.T) {
 	a, b := testenv.Devices()
 	watcher := newEnd(t, a)
 	plug := a.Unplug(t)
-	if got := must(uverbs.Choose(uverbs.Selector{})); got.Device != b.Name {
+	if got := check.Must(uverbs.Choose(uverbs.Selector{})); got.Device != b.Name {
 		t.Errorf("chose %+v", got)
 	}
 	_, err := uverbs.Choose(uverbs.Selector{Device: a.Name})
-	wantError(t, err, uverbs.ErrNoDevice, "is down")
+	check.Is(t, err, uverbs.ErrNoDevice, "is down")
 	if event := watcher.nextEvent(uverbs.EventPortDown); event.Port != 1 {
 		t.Errorf("got %+v", event)
 	}
@@ -90,7 +91,7 @@ var openDefault = testenv.NewRole("open-default", func(args []string) error {
 	if _, err := uverbs.Open(args[0]); !errors.Is(err, fs.ErrPermission) {
 		return errors.Join(errors.New("the closed device didn't refuse"), err)
 	}
-	if name := must(uverbs.Open("")).Device().Name; name != args[1] {
+	if name := check.Must(uverbs.Open("")).Device().Name; name != args[1] {
 		return errors.New("opened " + name)
 	}
 	return nil
@@ -100,21 +101,21 @@ func TestOpenPassesOverADeviceThatRefuses(t *testing.T) {
 	a, b := testenv.Devices()
 	a.SetMTU(t, 4200) // skips on a device of the user's, whose node must stay as it is
 	node := newEnd(t, a).context.Device().Node
-	mode := must(os.Stat(node)).Mode().Perm()
-	check(t, os.Chmod(node, 0o600))
-	defer func() { check(t, os.Chmod(node, mode)) }()
+	mode := check.Must(os.Stat(node)).Mode().Perm()
+	check.OK(t, os.Chmod(node, 0o600))
+	defer func() { check.OK(t, os.Chmod(node, mode)) }()
 	testenv.Run(t, testenv.Command{Role: openDefault, Args: []string{a.Name, b.Name}, NonRoot: true})
 }
 
 func TestUnknownDriverIsListedButNotOpened(t *testing.T) {
 	const efa = 17
 	defer ioctl.Attach(ioctl.StandIn{Name: "efa_0", Driver: efa})()
-	devices := must(uverbs.Devices())
+	devices := check.Must(uverbs.Devices())
 	if last := devices[len(devices)-1]; last.Driver != "efa" || last.Supported {
 		t.Errorf("listed %+v", last)
 	}
 	_, err := uverbs.Open("efa_0")
-	wantError(t, err, errors.ErrUnsupported, "efa driver")
+	check.Is(t, err, errors.ErrUnsupported, "efa driver")
 }
 
 func TestConnectFindsAGIDThatMoved(t *testing.T) {
@@ -127,16 +128,16 @@ func TestConnectFindsAGIDThatMoved(t *testing.T) {
 	device.RemoveAddr(t, filler) // leaves a hole before mover
 
 	a, b := watcher.makeQP(uverbs.QPConfig{}), newEnd(t, other).makeQP(uverbs.QPConfig{})
-	a.address = must(uverbs.Choose(uverbs.Selector{Source: mover}))
+	a.address = check.Must(uverbs.Choose(uverbs.Selector{Source: mover}))
 	device.RemoveAddr(t, mover)
-	wantError(t, a.qp.Connect(a.endpoint(), b.endpoint(), uverbs.ConnectConfig{}), uverbs.ErrNoDevice, mover.String())
+	check.Is(t, a.qp.Connect(a.endpoint(), b.endpoint(), uverbs.ConnectConfig{}), uverbs.ErrNoDevice, mover.String())
 
 	device.AddAddr(t, mover)
 	if now := device.GIDIndex(t, mover); now == a.address.GIDIndex || now == b.address.GIDIndex {
 		t.Fatalf("the GID is at %d, was at %d, and the peer's is at %d", now, a.address.GIDIndex, b.address.GIDIndex)
 	}
-	check(t, connect(a, b))
-	check(t, deliver(a, b, "moved"))
+	check.OK(t, connect(a, b))
+	check.OK(t, deliver(a, b, "moved"))
 }
 
 func TestIPv6OnlyHosts(t *testing.T) {
@@ -147,5 +148,5 @@ func TestIPv6OnlyHosts(t *testing.T) {
 	if a.address.GID.Addr() != first.IPv6 || b.address.GID.Addr() != second.IPv6 {
 		t.Errorf("chose %s and %s", a.address.GID, b.address.GID)
 	}
-	check(t, deliver(a, b, "six"))
+	check.OK(t, deliver(a, b, "six"))
 }

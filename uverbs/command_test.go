@@ -12,6 +12,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/kernel/abi"
 	"github.com/goverbs/goverbs/internal/kernel/ioctl"
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/testenv"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -49,7 +50,9 @@ func (k *infiniBandMask) Ioctl(cmd *ioctl.Command) error {
 	err := k.Kernel.Ioctl(cmd)
 	if cmd.Object == abi.ObjectDevice && cmd.Method == abi.MethodQueryPort {
 		port := abi.At[abi.QueryPortResp](cmd.Attr(abi.AttrQueryPortResp).Data, 0)
-		port.LinkLayer, port.LID, port.Flags = 1, localLID, 0
+		port.LinkLayer = 1
+		port.LID = localLID
+		port.Flags = 0
 	}
 	return err
 }
@@ -73,7 +76,8 @@ func newMaskedEnd(t *testing.T) (*end, *infiniBandMask) {
 
 func wantBytes(t *testing.T, what string, got []byte, want string) {
 	t.Helper()
-	if want = strings.ReplaceAll(want, " ", ""); hex.EncodeToString(got) != want {
+	want = strings.ReplaceAll(want, " ", "")
+	if hex.EncodeToString(got) != want {
 		t.Errorf("%s is %x, want %s", what, got, want)
 	}
 }
@@ -85,8 +89,8 @@ func TestAddressingByLIDAndPKey(t *testing.T) {
 		t.Errorf("the endpoint is %+v", local)
 	}
 	peer := uverbs.Endpoint{QPN: 0x123456, LID: 0x0a0b}
-	check(t, e.qp.Connect(local, peer, uverbs.ConnectConfig{SL: 5, PKeyIndex: 3}))
-	must(e.pd.CreateAH(must(e.context.PathTo(local, peer))))
+	check.OK(t, e.qp.Connect(local, peer, uverbs.ConnectConfig{SL: 5, PKeyIndex: 3}))
+	check.Must(e.pd.CreateAH(check.Must(e.context.PathTo(local, peer))))
 	request := func(i int) []byte { return mask.kept[i].Attr(abi.AttrCoreIn).Data }
 
 	const noRoute = "00000000000000000000000000000000 00000000" // GID and flow label
@@ -97,14 +101,14 @@ func TestAddressingByLIDAndPKey(t *testing.T) {
 	wantBytes(t, "the address handle's path", request(3)[24:], noRoute+"00 00 00 00 0b0a 00 00 00 00 01 00")
 
 	peer.GID = uverbs.GID{0xfe, 0xc0, 15: 1}
-	if path := must(e.context.PathTo(local, peer)); !path.Global || path.GID != peer.GID || path.LID != peer.LID {
+	if path := check.Must(e.context.PathTo(local, peer)); !path.Global || path.GID != peer.GID || path.LID != peer.LID {
 		t.Errorf("the path to another subnet is %+v", path)
 	}
 }
 
 func TestDMABufCommand(t *testing.T) {
 	e, mask := newMaskedEnd(t)
-	mr := must(e.pd.RegisterDMABuf(42, 0x3010, 0x20000, 0x7000010, uverbs.LocalWrite|uverbs.RemoteRead))
+	mr := check.Must(e.pd.RegisterDMABuf(42, 0x3010, 0x20000, 0x7000010, uverbs.LocalWrite|uverbs.RemoteRead))
 	cmd := mask.kept[0]
 	for id, want := range map[uint16]string{2: "1030000000000000", 3: "0000020000000000", 4: "1000000700000000", 5: "2a000000", 6: "05000000"} {
 		wantBytes(t, "an attribute", cmd.Attr(id).Data, want)

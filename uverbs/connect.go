@@ -80,8 +80,8 @@ func (qp *QP) Connect(local, peer Endpoint, config ConnectConfig) error {
 		}
 		for from := StateReset; from < StateRTS; from++ {
 			attr.State = from + 1
-			if err := qp.modify(attr, AttrState|transitions[[2]QPState{from, attr.State}][qp.config.Type].required); err != nil {
-				_ = qp.modify(QPAttr{State: StateReset}, AttrState) // the first error is the one to tell
+			if err := qp.modifyLocked(attr, AttrState|transitions[[2]QPState{from, attr.State}][qp.config.Type].required); err != nil {
+				_ = qp.modifyLocked(QPAttr{State: StateReset}, AttrState) // the first error is the one to tell
 				return err
 			}
 		}
@@ -116,7 +116,9 @@ func (qp *QP) connectAttr(local, peer Endpoint, config *ConnectConfig) (QPAttr, 
 	path, err := c.PathTo(local, peer)
 	path.SL = config.SL
 	if path.Global {
-		path.FlowLabel, path.TrafficClass, path.HopLimit = config.FlowLabel, config.TrafficClass, cmp.Or(config.HopLimit, path.HopLimit)
+		path.FlowLabel = config.FlowLabel
+		path.TrafficClass = config.TrafficClass
+		path.HopLimit = cmp.Or(config.HopLimit, path.HopLimit)
 	}
 	attr.Path = path
 	return attr, err

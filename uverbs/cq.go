@@ -267,10 +267,10 @@ func (cq *CQ) Resize(entries int) error {
 	if cq.refusal != nil {
 		return cq.refusal
 	}
-	return cq.context.failure("resize a CQ", cq.resize(entries))
+	return cq.context.failure("resize a CQ", cq.resizeLocked(entries))
 }
 
-func (cq *CQ) resize(entries int) error {
+func (cq *CQ) resizeLocked(entries int) error {
 	if err := inRange("the number of entries", entries, 1, cq.context.attr.MaxCQEntries); err != nil {
 		return err
 	}

@@ -41,3 +41,11 @@ func TestExampleProgram(t *testing.T) {
 		t.Errorf("it printed %q", got)
 	}
 }
+
+// must stands for a program's own handling of errors.
+func must[T any](value T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return value
+}

@@ -129,7 +129,8 @@ func (l *lifetime) end(cause error) error {
 		}
 	}
 	if errors.Is(cause, net.ErrClosed) {
-		if l.ended = true; l.free != nil {
+		l.ended = true
+		if l.free != nil {
 			errs = append(errs, l.free())
 		}
 		l.dependOn()

@@ -12,6 +12,7 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/testenv"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -21,19 +22,19 @@ import (
 // there can be.
 func furnish(t *testing.T, e *end) []io.Closer {
 	t.Helper()
-	channel := must(e.context.CreateChannel())
-	cq := must(e.context.CreateCQ(uverbs.CQConfig{Channel: channel}))
-	srq := must(e.pd.CreateSRQ(uverbs.SRQConfig{}))
-	datagrams := must(e.pd.CreateQP(uverbs.QPConfig{Type: uverbs.UD, SendCQ: e.cq, RecvCQ: cq, SRQ: srq}))
-	check(t, datagrams.Connect(datagrams.Endpoint(e.address), uverbs.Endpoint{}, uverbs.ConnectConfig{}))
-	check(t, datagrams.AttachMulticast(uverbs.GIDOf(netip.MustParseAddr("ff0e::1234")), 0))
+	channel := check.Must(e.context.CreateChannel())
+	cq := check.Must(e.context.CreateCQ(uverbs.CQConfig{Channel: channel}))
+	srq := check.Must(e.pd.CreateSRQ(uverbs.SRQConfig{}))
+	datagrams := check.Must(e.pd.CreateQP(uverbs.QPConfig{Type: uverbs.UD, SendCQ: e.cq, RecvCQ: cq, SRQ: srq}))
+	check.OK(t, datagrams.Connect(datagrams.Endpoint(e.address), uverbs.Endpoint{}, uverbs.ConnectConfig{}))
+	check.OK(t, datagrams.AttachMulticast(uverbs.GIDOf(netip.MustParseAddr("ff0e::1234")), 0))
 	local := e.makeQP(uverbs.QPConfig{}).endpoint()
-	check(t, e.qp.Connect(local, local, uverbs.ConnectConfig{}))
-	ah := must(e.pd.CreateAH(must(e.context.PathTo(local, local))))
-	objects := []io.Closer{e.context, e.pd, e.cq, e.qp, channel, cq, srq, datagrams, ah, must(e.pd.Register(make([]byte, 100), 0))}
+	check.OK(t, e.qp.Connect(local, local, uverbs.ConnectConfig{}))
+	ah := check.Must(e.pd.CreateAH(check.Must(e.context.PathTo(local, local))))
+	objects := []io.Closer{e.context, e.pd, e.cq, e.qp, channel, cq, srq, datagrams, ah, check.Must(e.pd.Register(make([]byte, 100), 0))}
 	if e.context.Attr().MaxMW > 0 {
-		window := must(e.pd.AllocMW(uverbs.MWType2))
-		must(e.qp.PostBind(window, uverbs.Bind{Flags: work.Signaled, Range: e.mr.Local(0, 8), Access: uverbs.RemoteRead}))
+		window := check.Must(e.pd.AllocMW(uverbs.MWType2))
+		check.Must(e.qp.PostBind(window, uverbs.Bind{Flags: work.Signaled, Range: e.mr.Local(0, 8), Access: uverbs.RemoteRead}))
 		wantCompletion(t, e.next(), 0, work.OpBind, work.Success)
 		objects = append(objects, window)
 	}
@@ -48,7 +49,7 @@ func TestAnyObjectMayBeClosedFirstAndTwice(t *testing.T) {
 		if first == len(objects) {
 			return
 		}
-		check(t, objects[first].Close())
+		check.OK(t, objects[first].Close())
 		var group sync.WaitGroup
 		for _, object := range objects {
 			group.Go(func() {
@@ -114,7 +115,7 @@ func TestCloseRacingWithUseGivesAnError(t *testing.T) {
 	testenv.CheckLeaks(t)
 	for range 4 {
 		a, _ := newPair(t, uverbs.QPConfig{})
-		raceUses(t, a, net.ErrClosed, func() { check(t, a.context.Close()) })
+		raceUses(t, a, net.ErrClosed, func() { check.OK(t, a.context.Close()) })
 		if a.mr.Bytes() != nil {
 			t.Error("a closed region still offers its memory")
 		}
@@ -128,11 +129,11 @@ func TestRemovalEndsInErrorsAndIsNotHeldUp(t *testing.T) {
 	e, bystander := newEnd(t, device), newEnd(t, other)
 	furnish(t, e)
 	copy(e.mr.Bytes(), "still mapped")
-	raceUses(t, e, uverbs.ErrDeviceRemoved, func() { check(t, <-device.Remove(t)) })
+	raceUses(t, e, uverbs.ErrDeviceRemoved, func() { check.OK(t, <-device.Remove(t)) })
 	if got := string(e.mr.Bytes()[:12]); got != "still mapped" {
 		t.Errorf("the region holds %q", got)
 	}
-	must(bystander.context.AllocPD())
+	check.Must(bystander.context.AllocPD())
 }
 
 var afterSetuid = testenv.NewRole("after-setuid", func(names []string) error {

@@ -3,10 +3,10 @@ package uverbs_test
 import (
 	"context"
 	"errors"
-	"strings"
 	"testing"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/testenv"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -20,34 +20,6 @@ const (
 	testQKey   = 0x1234
 )
 
-// must is for calls whose failure is not what a test is about.
-func must[T any](value T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return value
-}
-
-func check(tb testing.TB, err error) {
-	tb.Helper()
-	if err != nil {
-		tb.Fatal(err)
-	}
-}
-
-// wantError checks what err matches, and that it says each of the texts.
-func wantError(t *testing.T, err, target error, texts ...string) {
-	t.Helper()
-	if !errors.Is(err, target) {
-		t.Fatalf("got the error %q, want one that matches %q", err, target)
-	}
-	for _, text := range texts {
-		if !strings.Contains(err.Error(), text) {
-			t.Errorf("the error %q doesn't say %q", err, text)
-		}
-	}
-}
-
 // end is one side of a connection.
 type end struct {
 	address uverbs.Address
@@ -59,18 +31,18 @@ type end struct {
 }
 
 func openEnd(selector uverbs.Selector) *end {
-	e := &end{address: must(uverbs.Choose(selector))}
-	e.context = must(uverbs.Open(e.address.Device))
-	e.pd = must(e.context.AllocPD())
-	e.mr = must(e.pd.Alloc(regionSize, allAccess))
-	e.cq = must(e.context.CreateCQ(uverbs.CQConfig{}))
+	e := &end{address: check.Must(uverbs.Choose(selector))}
+	e.context = check.Must(uverbs.Open(e.address.Device))
+	e.pd = check.Must(e.context.AllocPD())
+	e.mr = check.Must(e.pd.Alloc(regionSize, allAccess))
+	e.cq = check.Must(e.context.CreateCQ(uverbs.CQConfig{}))
 	return e
 }
 
 func newEnd(tb testing.TB, device testenv.Device) *end {
 	tb.Helper()
 	e := openEnd(uverbs.Selector{Device: device.Name})
-	tb.Cleanup(func() { check(tb, e.context.Close()) })
+	tb.Cleanup(func() { check.OK(tb, e.context.Close()) })
 	return e
 }
 
@@ -84,7 +56,7 @@ func (e *end) makeQP(config uverbs.QPConfig) *end {
 	if config.SendCQ == nil {
 		config.SendCQ = e.cq
 	}
-	e.qp = must(e.pd.CreateQP(config))
+	e.qp = check.Must(e.pd.CreateQP(config))
 	return e
 }
 
@@ -98,18 +70,18 @@ func connect(a, b *end) error {
 func newPair(tb testing.TB, config uverbs.QPConfig) (a, b *end) {
 	tb.Helper()
 	a, b = newEnds(tb)
-	check(tb, connect(a.makeQP(config), b.makeQP(config)))
+	check.OK(tb, connect(a.makeQP(config), b.makeQP(config)))
 	return a, b
 }
 
 func (e *end) recv(id uint64) {
-	must(e.qp.PostRecv([]work.Recv{{ID: id, Local: []work.Local{e.mr.Local(0, 4096)}}}))
+	check.Must(e.qp.PostRecv([]work.Recv{{ID: id, Local: []work.Local{e.mr.Local(0, 4096)}}}))
 }
 
 func (e *end) send(id uint64, text string) {
 	const offset = 8192
 	local := e.mr.Local(offset, copy(e.mr.Bytes()[offset:], text))
-	must(e.qp.PostSend([]work.Send{{ID: id, Flags: work.Signaled, Local: []work.Local{local}}}))
+	check.Must(e.qp.PostSend([]work.Send{{ID: id, Flags: work.Signaled, Local: []work.Local{local}}}))
 }
 
 func patience() (context.Context, context.CancelFunc) {
@@ -120,7 +92,7 @@ func (e *end) next() work.Completion {
 	ctx, cancel := patience()
 	defer cancel()
 	var completions [1]work.Completion
-	must(e.cq.Wait(ctx, completions[:]))
+	check.Must(e.cq.Wait(ctx, completions[:]))
 	return completions[0]
 }
 
@@ -128,7 +100,7 @@ func (e *end) nextEvent(kind uverbs.EventType) uverbs.Event {
 	ctx, cancel := patience()
 	defer cancel()
 	for {
-		if event := must(e.context.NextEvent(ctx)); event.Type == kind {
+		if event := check.Must(e.context.NextEvent(ctx)); event.Type == kind {
 			return event
 		}
 	}
@@ -159,7 +131,7 @@ func wantCompletion(t *testing.T, got work.Completion, id uint64, op work.Op, st
 func wantEmpty(t *testing.T, cq *uverbs.CQ) {
 	t.Helper()
 	var completions [1]work.Completion
-	if must(cq.Poll(completions[:])) != 0 {
+	if check.Must(cq.Poll(completions[:])) != 0 {
 		t.Fatalf("unexpected completion %+v", completions[0])
 	}
 }

@@ -11,11 +11,11 @@ func (qp *QP) Modify(attr QPAttr, mask AttrMask) error {
 	return qp.failure("modify", use(func() error {
 		qp.control.Lock()
 		defer qp.control.Unlock()
-		return qp.modify(attr, mask)
+		return qp.modifyLocked(attr, mask)
 	}, &qp.life))
 }
 
-func (qp *QP) modify(attr QPAttr, mask AttrMask) error {
+func (qp *QP) modifyLocked(attr QPAttr, mask AttrMask) error {
 	c, wanted := qp.pd.context, attr.State
 	check := func() *TransitionError {
 		attr.State = wanted
@@ -27,7 +27,7 @@ func (qp *QP) modify(attr QPAttr, mask AttrMask) error {
 	// The device moves a queue pair to SQE or ERR by itself, so look before
 	// blaming the caller.
 	refusal := check()
-	if refusal != nil && qp.refreshState() {
+	if refusal != nil && qp.refreshStateLocked() {
 		refusal = check()
 	}
 	if refusal != nil {
@@ -35,13 +35,14 @@ func (qp *QP) modify(attr QPAttr, mask AttrMask) error {
 	}
 	err := attr.check(c, mask)
 	if err == nil {
-		err = qp.apply(&attr, mask|AttrState)
+		err = qp.applyLocked(&attr, mask|AttrState)
 	}
 	if err == nil {
 		return nil
 	}
-	if qp.refreshState() {
-		if refusal = check(); refusal != nil {
+	if qp.refreshStateLocked() {
+		refusal = check()
+		if refusal != nil {
 			return refusal
 		}
 	}
@@ -52,7 +53,7 @@ func (qp *QP) modify(attr QPAttr, mask AttrMask) error {
 	return refusal
 }
 
-func (qp *QP) apply(attr *QPAttr, mask AttrMask) error {
+func (qp *QP) applyLocked(attr *QPAttr, mask AttrMask) error {
 	var datagramMTU MTU
 	if qp.config.Type == UD && mask&AttrPort != 0 {
 		port, err := qp.pd.context.Port(attr.Port)
@@ -72,12 +73,12 @@ func (qp *QP) apply(attr *QPAttr, mask AttrMask) error {
 	if datagramMTU != 0 { // rxe drops a longer one and reports success
 		qp.rules.maxLength = uint64(datagramMTU)
 	}
-	qp.setState(attr.State)
+	qp.setStateLocked(attr.State)
 	return nil
 }
 
-// refreshState reports whether the device has changed the state by itself.
-func (qp *QP) refreshState() bool {
+// refreshStateLocked reports whether the device has changed the state by itself.
+func (qp *QP) refreshStateLocked() bool {
 	if qp.state < StateRTR {
 		return false
 	}
@@ -86,7 +87,7 @@ func (qp *QP) refreshState() bool {
 		return false
 	}
 	defer qp.lockQueues(false)()
-	qp.setState(QPState(now.QPState))
+	qp.setStateLocked(QPState(now.QPState))
 	return true
 }
 

@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/testenv"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -24,27 +25,27 @@ func TestConnectAgreesOnTheSmallerSettings(t *testing.T) {
 	local, remote := a.makeQP(uverbs.QPConfig{}).endpoint(), b.makeQP(uverbs.QPConfig{}).endpoint()
 	remote.MTU, remote.ReadDepth = 512, 2
 	var told uverbs.Endpoint
-	check(t, json.Unmarshal(must(json.Marshal(remote)), &told))
-	check(t, a.qp.Connect(local, told, uverbs.ConnectConfig{Timeout: time.Second, RNRRetries: -1, FlowLabel: 0x54321}))
-	check(t, b.qp.Connect(remote, local, uverbs.ConnectConfig{}))
+	check.OK(t, json.Unmarshal(check.Must(json.Marshal(remote)), &told))
+	check.OK(t, a.qp.Connect(local, told, uverbs.ConnectConfig{Timeout: time.Second, RNRRetries: -1, FlowLabel: 0x54321}))
+	check.OK(t, b.qp.Connect(remote, local, uverbs.ConnectConfig{}))
 
-	got := must(a.qp.Query())
+	got := check.Must(a.qp.Query())
 	if got.State != uverbs.StateRTS || got.MTU != 512 || got.InitiatorDepth != 2 || got.ResponderResources != 2 ||
 		got.DestQPN != b.qp.Number() || got.Timeout != 18 || got.Retries != 6 || got.RNRRetries != 0 ||
 		got.Path.GID != b.address.GID || got.Path.FlowLabel != 0x54321 {
 		t.Errorf("got %+v", got)
 	}
-	check(t, deliver(a, b, "agreed"))
-	wantError(t, a.qp.Connect(local, remote, uverbs.ConnectConfig{}), errInvalid, "from RTS")
+	check.OK(t, deliver(a, b, "agreed"))
+	check.Is(t, a.qp.Connect(local, remote, uverbs.ConnectConfig{}), errInvalid, "from RTS")
 }
 
 func TestRefusedTransitions(t *testing.T) {
 	a, b := newEnds(t)
 	qp := a.makeQP(uverbs.QPConfig{}).qp
-	wantError(t, moveTo(qp, uverbs.StateRTS), errInvalid, "from RESET to RTS")
+	check.Is(t, moveTo(qp, uverbs.StateRTS), errInvalid, "from RESET to RTS")
 
 	err := qp.Modify(uverbs.QPAttr{State: uverbs.StateInit, Port: 1}, uverbs.AttrState|uverbs.AttrPort|uverbs.AttrQKey)
-	wantError(t, err, errInvalid, "from RESET to INIT without Access, PKeyIndex with QKey")
+	check.Is(t, err, errInvalid, "from RESET to INIT without Access, PKeyIndex with QKey")
 	refusal, ok := errors.AsType[*uverbs.TransitionError](err)
 	if !ok || refusal.Missing != uverbs.AttrAccess|uverbs.AttrPKeyIndex || refusal.Surplus != uverbs.AttrQKey {
 		t.Errorf("got %+v", refusal)
@@ -59,9 +60,9 @@ func TestRefusedTransitions(t *testing.T) {
 	} {
 		spoilt := peer
 		spoil(&spoilt)
-		wantError(t, qp.Connect(a.endpoint(), spoilt, uverbs.ConnectConfig{}), errInvalid, text)
+		check.Is(t, qp.Connect(a.endpoint(), spoilt, uverbs.ConnectConfig{}), errInvalid, text)
 	}
-	check(t, connect(a, b)) // each failure left it in RESET
+	check.OK(t, connect(a, b)) // each failure left it in RESET
 }
 
 func TestUnroutablePeerNamesBothGIDs(t *testing.T) {
@@ -71,41 +72,41 @@ func TestUnroutablePeerNamesBothGIDs(t *testing.T) {
 	peer := a.endpoint()
 	peer.GID = uverbs.GIDOf(netip.MustParseAddr("192.0.2.99"))
 	err := a.qp.Connect(a.endpoint(), peer, uverbs.ConnectConfig{})
-	wantError(t, err, syscall.ETIMEDOUT, "from INIT to RTR", "no route from GID "+device.IPv4.String()+" to GID 192.0.2.99")
+	check.Is(t, err, syscall.ETIMEDOUT, "from INIT to RTR", "no route from GID "+device.IPv4.String()+" to GID 192.0.2.99")
 }
 
 func TestModifySeesThatTheDeviceFailedTheQP(t *testing.T) {
 	a, b := newPair(t, uverbs.QPConfig{})
 	stale := b.mr.Remote(0, 8)
 	stale.Key++
-	must(a.qp.PostSend([]work.Send{{ID: 1, Op: work.OpWrite, Local: []work.Local{a.mr.Local(0, 8)}, Remote: stale}}))
+	check.Must(a.qp.PostSend([]work.Send{{ID: 1, Op: work.OpWrite, Local: []work.Local{a.mr.Local(0, 8)}, Remote: stale}}))
 	failed := a.next()
-	wantError(t, failed.Err(), work.RemoteAccess, "write 1", "remote key")
-	testenv.Eventually(t, "the error state", func() bool { return must(a.qp.Query()).State == uverbs.StateError })
-	wantError(t, moveTo(a.qp, uverbs.StateRTS), errInvalid, "from ERR to RTS")
+	check.Is(t, failed.Err(), work.RemoteAccess, "write 1", "remote key")
+	check.Eventually(t, "the error state", func() bool { return check.Must(a.qp.Query()).State == uverbs.StateError })
+	check.Is(t, moveTo(a.qp, uverbs.StateRTS), errInvalid, "from ERR to RTS")
 }
 
 func TestDrainedSendQueueHoldsRequests(t *testing.T) {
 	a, b := newPair(t, uverbs.QPConfig{})
-	check(t, a.qp.Modify(uverbs.QPAttr{State: uverbs.StateSQD, NotifyDrained: true}, uverbs.AttrState|uverbs.AttrNotifyDrained))
+	check.OK(t, a.qp.Modify(uverbs.QPAttr{State: uverbs.StateSQD, NotifyDrained: true}, uverbs.AttrState|uverbs.AttrNotifyDrained))
 	if event := a.nextEvent(uverbs.EventSQDrained); event.QP != a.qp {
 		t.Errorf("got %+v", event)
 	}
 	b.recv(1)
 	a.send(2, "held")
 	wantEmpty(t, a.cq)
-	check(t, moveTo(a.qp, uverbs.StateRTS))
+	check.OK(t, moveTo(a.qp, uverbs.StateRTS))
 	wantCompletion(t, a.next(), 2, work.OpSend, work.Success)
 }
 
 func TestErrorStateFlushesLateRequestsToo(t *testing.T) {
 	a, _ := newPair(t, uverbs.QPConfig{})
 	a.recv(1)
-	check(t, moveTo(a.qp, uverbs.StateError))
+	check.OK(t, moveTo(a.qp, uverbs.StateError))
 	wantCompletion(t, a.next(), 1, work.OpRecv, work.Flushed)
 	a.recv(2)
 	wantCompletion(t, a.next(), 2, work.OpRecv, work.Flushed)
-	must(a.qp.PostSend([]work.Send{{ID: 3}, {ID: 4}, {ID: 5}}))
+	check.Must(a.qp.PostSend([]work.Send{{ID: 3}, {ID: 4}, {ID: 5}}))
 	for id := uint64(3); id <= 5; id++ {
 		wantCompletion(t, a.next(), id, work.OpSend, work.Flushed)
 	}
@@ -113,8 +114,8 @@ func TestErrorStateFlushesLateRequestsToo(t *testing.T) {
 
 func TestReceivePostedBeforeAFailureIsPolledIsFlushed(t *testing.T) {
 	a, b := newPair(t, uverbs.QPConfig{})
-	must(a.qp.PostSend([]work.Send{{ID: 1, Op: work.OpRead, Local: []work.Local{a.mr.Local(0, 8)}, Remote: work.Remote{Length: 8, Key: b.mr.Remote(0, 8).Key}}}))
-	testenv.Eventually(t, "the error state", func() bool { return must(a.qp.Query()).State == uverbs.StateError })
+	check.Must(a.qp.PostSend([]work.Send{{ID: 1, Op: work.OpRead, Local: []work.Local{a.mr.Local(0, 8)}, Remote: work.Remote{Length: 8, Key: b.mr.Remote(0, 8).Key}}}))
+	check.Eventually(t, "the error state", func() bool { return check.Must(a.qp.Query()).State == uverbs.StateError })
 	a.recv(2)
 	wantCompletion(t, a.next(), 1, work.OpRead, work.RemoteAccess)
 	wantCompletion(t, a.next(), 2, work.OpRecv, work.Flushed)
@@ -123,25 +124,25 @@ func TestReceivePostedBeforeAFailureIsPolledIsFlushed(t *testing.T) {
 func TestResetDropsRequestsAndAllowsANewConnection(t *testing.T) {
 	a, b := newPair(t, uverbs.QPConfig{SendDepth: 3, RecvDepth: 3})
 	for round := range 5 {
-		check(t, deliver(a, b, "before"))
+		check.OK(t, deliver(a, b, "before"))
 		for id := range uint64(3) {
 			a.recv(id)
 		}
 		a.send(9, "never received")
 		if round%2 == 0 {
-			check(t, moveTo(a.qp, uverbs.StateError))
+			check.OK(t, moveTo(a.qp, uverbs.StateError))
 		}
-		check(t, moveTo(a.qp, uverbs.StateReset))
-		check(t, moveTo(b.qp, uverbs.StateReset))
+		check.OK(t, moveTo(a.qp, uverbs.StateReset))
+		check.OK(t, moveTo(b.qp, uverbs.StateReset))
 		wantEmpty(t, a.cq)
 		// New PSNs, so that a packet still on the wire counts as old.
 		first, second := a.endpoint(), b.endpoint()
 		first.PSN, second.PSN = (first.PSN+uint32(round+1)*100)%(1<<24), (second.PSN+uint32(round+1)*100)%(1<<24)
-		check(t, a.qp.Connect(first, second, uverbs.ConnectConfig{}))
-		check(t, b.qp.Connect(second, first, uverbs.ConnectConfig{}))
-		check(t, deliver(b, a, "after"))
+		check.OK(t, a.qp.Connect(first, second, uverbs.ConnectConfig{}))
+		check.OK(t, b.qp.Connect(second, first, uverbs.ConnectConfig{}))
+		check.OK(t, deliver(b, a, "after"))
 	}
-	check(t, a.cq.Resize(1)) // refused if any room had been lost
+	check.OK(t, a.cq.Resize(1)) // refused if any room had been lost
 }
 
 func TestReceivePostedAfterAFailureThatLeftNoCompletionIsFlushedWithASend(t *testing.T) {
@@ -149,7 +150,7 @@ func TestReceivePostedAfterAFailureThatLeftNoCompletionIsFlushedWithASend(t *tes
 	if status := a.write("denied", work.Remote{Length: 8, Key: b.mr.Remote(0, 8).Key}); status != work.RemoteAccess {
 		t.Fatalf("the write gave %s", status.String())
 	}
-	testenv.Eventually(t, "the error state", func() bool { return must(b.qp.Query()).State == uverbs.StateError })
+	check.Eventually(t, "the error state", func() bool { return check.Must(b.qp.Query()).State == uverbs.StateError })
 	b.recv(1)
 	b.send(2, "too late")
 	if first, second := b.next(), b.next(); first.Status != work.Flushed || second.Status != work.Flushed || first.ID+second.ID != 3 {

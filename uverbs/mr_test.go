@@ -10,6 +10,7 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/testenv"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -17,14 +18,15 @@ import (
 
 func (e *end) write(text string, to work.Remote) work.Status {
 	local := e.mr.Local(0, copy(e.mr.Bytes(), text))
-	must(e.qp.PostSend([]work.Send{{Op: work.OpWrite, Flags: work.Signaled, Local: []work.Local{local}, Remote: to}}))
+	check.Must(e.qp.PostSend([]work.Send{{Op: work.OpWrite, Flags: work.Signaled, Local: []work.Local{local}, Remote: to}}))
 	return e.next().Status
 }
 
 // growStack moves the goroutine's stack.
 func growStack(depth int) byte {
 	var frame [1024]byte
-	if frame[depth] = 1; depth == 0 {
+	frame[depth] = 1
+	if depth == 0 {
 		return 0
 	}
 	return growStack(depth-1) + frame[depth]
@@ -33,7 +35,7 @@ func growStack(depth int) byte {
 func TestRegisteredVariableStaysInPlace(t *testing.T) {
 	a, b := newPair(t, uverbs.QPConfig{})
 	var variable [5]byte
-	mr := must(b.pd.Register(variable[:], uverbs.LocalWrite|uverbs.RemoteWrite))
+	mr := check.Must(b.pd.Register(variable[:], uverbs.LocalWrite|uverbs.RemoteWrite))
 	growStack(500)
 	runtime.GC()
 	if status := a.write("moved", mr.Remote(0, 5)); status != work.Success || string(variable[:]) != "moved" {
@@ -43,7 +45,7 @@ func TestRegisteredVariableStaysInPlace(t *testing.T) {
 
 func TestRegionAtZeroHidesAddresses(t *testing.T) {
 	a, b := newPair(t, uverbs.QPConfig{})
-	remote := must(b.pd.RegisterAt(b.mr.Bytes(), 0, allAccess)).Remote(5000, 6)
+	remote := check.Must(b.pd.RegisterAt(b.mr.Bytes(), 0, allAccess)).Remote(5000, 6)
 	if status := a.write("hidden", remote); status != work.Success || remote.Addr != 5000 || string(b.mr.Bytes()[5000:5006]) != "hidden" {
 		t.Errorf("%s, writing to %+v", status, remote)
 	}
@@ -69,23 +71,23 @@ func TestRefusedRegistrations(t *testing.T) {
 	testenv.CheckLeaks(t)
 	a, _ := newEnds(t)
 	_, err := a.pd.Alloc(0, 0)
-	wantError(t, err, errInvalid, "at least one byte")
+	check.Is(t, err, errInvalid, "at least one byte")
 	_, err = a.pd.Register(nil, 0)
-	wantError(t, err, errInvalid, "at least one byte")
+	check.Is(t, err, errInvalid, "at least one byte")
 	_, err = a.pd.Alloc(1, uverbs.RemoteWrite)
-	wantError(t, err, errInvalid, "LocalWrite")
+	check.Is(t, err, errInvalid, "LocalWrite")
 	_, err = a.pd.RegisterAt(a.mr.Bytes(), 1, 0)
-	wantError(t, err, errInvalid, "iova")
+	check.Is(t, err, errInvalid, "iova")
 
-	readOnly := must(syscall.Mmap(-1, 0, 4096, syscall.PROT_READ, syscall.MAP_PRIVATE|syscall.MAP_ANONYMOUS))
-	defer func() { check(t, syscall.Munmap(readOnly)) }()
+	readOnly := check.Must(syscall.Mmap(-1, 0, 4096, syscall.PROT_READ, syscall.MAP_PRIVATE|syscall.MAP_ANONYMOUS))
+	defer func() { check.OK(t, syscall.Munmap(readOnly)) }()
 	_, err = a.pd.Register(readOnly, uverbs.LocalWrite)
-	wantError(t, err, syscall.EFAULT, "read-only")
+	check.Is(t, err, syscall.EFAULT, "read-only")
 }
 
 var overMemlock = testenv.NewRole("over-memlock", func(args []string) error {
-	pd := must(must(uverbs.Open(args[0])).AllocPD())
-	size := must(strconv.Atoi(args[1]))
+	pd := check.Must(check.Must(uverbs.Open(args[0])).AllocPD())
+	size := check.Must(strconv.Atoi(args[1]))
 	for range 2 {
 		if _, err := pd.Alloc(size, 0); err != nil {
 			refusal, ok := errors.AsType[*uverbs.MemlockError](err)
@@ -116,10 +118,10 @@ func TestSetAccess(t *testing.T) {
 	a, b := newPair(t, uverbs.QPConfig{})
 	err := b.mr.SetAccess(uverbs.LocalWrite)
 	if b.context.Device().Driver == "rxe" && testenv.Kernel() == "6.1" {
-		wantError(t, err, errors.ErrUnsupported)
+		check.Is(t, err, errors.ErrUnsupported)
 		return
 	}
-	check(t, err)
+	check.OK(t, err)
 	if status := a.write("denied", b.mr.Remote(0, 6)); status != work.RemoteAccess {
 		t.Errorf("the write gave %s", status.String())
 	}
@@ -130,15 +132,15 @@ func TestRegionUnderAWindowStaysOpen(t *testing.T) {
 	a, b := newPair(t, uverbs.QPConfig{})
 	window, err := b.pd.AllocMW(uverbs.MWType1)
 	if b.context.Attr().MaxMW == 0 {
-		wantError(t, err, errors.ErrUnsupported)
+		check.Is(t, err, errors.ErrUnsupported)
 		return
 	}
-	remote := must(b.qp.PostBind(window, uverbs.Bind{ID: 1, Flags: work.Signaled, Range: b.mr.Local(8, 4), Access: uverbs.RemoteWrite}))
+	remote := check.Must(b.qp.PostBind(window, uverbs.Bind{ID: 1, Flags: work.Signaled, Range: b.mr.Local(8, 4), Access: uverbs.RemoteWrite}))
 	wantCompletion(t, b.next(), 1, work.OpBind, work.Success)
-	wantError(t, b.mr.Close(), errInvalid, "bound memory window")
+	check.Is(t, b.mr.Close(), errInvalid, "bound memory window")
 	if status := a.write("open", remote); status != work.Success || string(b.mr.Bytes()[8:12]) != "open" {
 		t.Errorf("the write gave %s", status.String())
 	}
-	check(t, window.Close())
-	check(t, b.mr.Close())
+	check.OK(t, window.Close())
+	check.OK(t, b.mr.Close())
 }

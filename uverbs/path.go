@@ -58,7 +58,10 @@ func (c *Context) PathTo(local, peer Endpoint) (Path, error) {
 	if err != nil {
 		return Path{}, err
 	}
-	path.Global, path.GID, path.SourceGIDIndex, path.HopLimit = true, peer.GID, index, defaultHopLimit
+	path.Global = true
+	path.GID = peer.GID
+	path.SourceGIDIndex = index
+	path.HopLimit = defaultHopLimit
 	return path, nil
 }
 
@@ -73,7 +76,9 @@ func (c *Context) ReplyPath(port int, received work.Completion, buffer []byte) (
 	if err = cmp.Or(err, c.checkPort(port)); err != nil {
 		return Path{}, c.failure("find the way back", err)
 	}
-	path.Global, path.GID, path.HopLimit = true, header.Source, defaultHopLimit
+	path.Global = true
+	path.GID = header.Source
+	path.HopLimit = defaultHopLimit
 	path.FlowLabel, path.TrafficClass = header.FlowLabel, header.TrafficClass
 
 	local, kind := GID(header.Destination), InfiniBand

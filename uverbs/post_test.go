@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/testenv"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -33,26 +34,26 @@ func TestBadRequestsAreRefusedAndHarmNothing(t *testing.T) {
 	} {
 		good := work.Send{ID: 7, Op: work.OpWrite, Flags: work.Signaled, Local: eight, Remote: remote}
 		n, err := a.qp.PostSend([]work.Send{good, request, good})
-		wantError(t, err, work.ErrInvalid, "request 1", text)
+		check.Is(t, err, work.ErrInvalid, "request 1", text)
 		if n != 1 {
 			t.Fatalf("%s: posted %d", text, n)
 		}
 		wantCompletion(t, a.next(), 7, work.OpWrite, work.Success)
 	}
 	_, err := a.qp.PostRecv([]work.Recv{{Local: []work.Local{a.mr.Local(-1, 1)}}})
-	wantError(t, err, work.ErrInvalid, "cut outside")
-	check(t, deliver(a, b, "unharmed"))
+	check.Is(t, err, work.ErrInvalid, "cut outside")
+	check.OK(t, deliver(a, b, "unharmed"))
 }
 
 func TestPostNeedsTheRightState(t *testing.T) {
 	a, _ := newEnds(t)
 	qp := a.makeQP(uverbs.QPConfig{}).qp
 	_, err := qp.PostRecv([]work.Recv{{}})
-	wantError(t, err, uverbs.ErrState, "RESET")
-	check(t, qp.Modify(uverbs.QPAttr{State: uverbs.StateInit, Port: 1}, uverbs.AttrState|uverbs.AttrPort|uverbs.AttrAccess|uverbs.AttrPKeyIndex))
+	check.Is(t, err, uverbs.ErrState, "RESET")
+	check.OK(t, qp.Modify(uverbs.QPAttr{State: uverbs.StateInit, Port: 1}, uverbs.AttrState|uverbs.AttrPort|uverbs.AttrAccess|uverbs.AttrPKeyIndex))
 	a.recv(1)
 	_, err = qp.PostSend([]work.Send{{}})
-	wantError(t, err, uverbs.ErrState, "INIT", "RTS")
+	check.Is(t, err, uverbs.ErrState, "INIT", "RTS")
 }
 
 func TestOnlyAPolledCompletionFreesSendSlots(t *testing.T) {
@@ -64,7 +65,7 @@ func TestOnlyAPolledCompletionFreesSendSlots(t *testing.T) {
 	}
 	writes[depth-1].Flags = work.Signaled
 	for range 3 {
-		must(b.qp.PostRecv(make([]work.Recv, depth)))
+		check.Must(b.qp.PostRecv(make([]work.Recv, depth)))
 		if n, err := a.qp.PostSend(writes); n != depth || !errors.Is(err, work.ErrQueueFull) {
 			t.Fatalf("posted %d, %v", n, err)
 		}
@@ -80,19 +81,19 @@ func TestOnlyAPolledCompletionFreesSendSlots(t *testing.T) {
 
 func TestCQCannotOverrun(t *testing.T) {
 	a, b := newEnds(t)
-	a.cq = must(a.context.CreateCQ(uverbs.CQConfig{Entries: 7}))
-	check(t, connect(a.makeQP(uverbs.QPConfig{}), b.makeQP(uverbs.QPConfig{})))
+	a.cq = check.Must(a.context.CreateCQ(uverbs.CQConfig{Entries: 7}))
+	check.OK(t, connect(a.makeQP(uverbs.QPConfig{}), b.makeQP(uverbs.QPConfig{})))
 	capacity := a.cq.Capacity()
 	if n, err := a.qp.PostRecv(make([]work.Recv, 20)); n != capacity || !errors.Is(err, work.ErrCQFull) || !errors.Is(err, work.ErrQueueFull) {
 		t.Fatalf("posted %d of %d, %v", n, capacity, err)
 	}
 	_, err := a.qp.PostSend([]work.Send{{}})
-	wantError(t, err, work.ErrCQFull)
+	check.Is(t, err, work.ErrCQFull)
 
-	check(t, moveTo(a.qp, uverbs.StateError))
-	wantError(t, a.cq.Resize(capacity-1), errInvalid, "outstanding")
-	check(t, a.cq.Resize(100))
-	must(a.qp.PostRecv([]work.Recv{{ID: 1}}))
+	check.OK(t, moveTo(a.qp, uverbs.StateError))
+	check.Is(t, a.cq.Resize(capacity-1), errInvalid, "outstanding")
+	check.OK(t, a.cq.Resize(100))
+	check.Must(a.qp.PostRecv([]work.Recv{{ID: 1}}))
 	for range capacity {
 		wantCompletion(t, a.next(), 0, work.OpRecv, work.Flushed)
 	}
@@ -103,40 +104,40 @@ func TestClosingAQPRemovesOnlyItsCompletions(t *testing.T) {
 	a, b := newEnds(t)
 	var qps [2]*uverbs.QP
 	for i := range qps {
-		check(t, connect(a.makeQP(uverbs.QPConfig{}), b.makeQP(uverbs.QPConfig{})))
-		check(t, moveTo(a.qp, uverbs.StateError))
+		check.OK(t, connect(a.makeQP(uverbs.QPConfig{}), b.makeQP(uverbs.QPConfig{})))
+		check.OK(t, moveTo(a.qp, uverbs.StateError))
 		qps[i] = a.qp
 	}
 	for id := range uint64(10) {
-		must(qps[id%2].PostRecv([]work.Recv{{ID: id}}))
+		check.Must(qps[id%2].PostRecv([]work.Recv{{ID: id}}))
 	}
-	check(t, qps[0].Close())
+	check.OK(t, qps[0].Close())
 	a.makeQP(uverbs.QPConfig{}) // takes over the handle
 	for id := uint64(1); id < 10; id += 2 {
 		wantCompletion(t, a.next(), id, work.OpRecv, work.Flushed)
 	}
 	wantEmpty(t, a.cq)
-	check(t, a.cq.Resize(1))
+	check.OK(t, a.cq.Resize(1))
 }
 
 func TestDataPathAllocatesNothing(t *testing.T) {
 	a, b := newEnds(t)
-	b.cq = must(b.context.CreateCQ(uverbs.CQConfig{Spin: -1}))
+	b.cq = check.Must(b.context.CreateCQ(uverbs.CQConfig{Spin: -1}))
 	config := uverbs.QPConfig{InlineSize: 8}
-	check(t, connect(a.makeQP(config), b.makeQP(config)))
+	check.OK(t, connect(a.makeQP(config), b.makeQP(config)))
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
 	allocations := testing.AllocsPerRun(100, func() {
 		var completions [2]work.Completion
-		must(b.qp.PostRecv([]work.Recv{{Local: []work.Local{b.mr.Local(0, 64)}}}))
-		must(a.qp.PostSend([]work.Send{
+		check.Must(b.qp.PostRecv([]work.Recv{{Local: []work.Local{b.mr.Local(0, 64)}}}))
+		check.Must(a.qp.PostSend([]work.Send{
 			{Op: work.OpWrite, Local: []work.Local{a.mr.Local(0, 64)}, Remote: b.mr.Remote(64, 64)},
 			{Flags: work.Signaled, Inline: []byte("inline")},
 		}))
-		must(b.cq.Wait(ctx, completions[:]))
-		must(a.cq.Wait(ctx, completions[:]))
-		must(a.cq.Poll(completions[:]))
-		check(t, completions[0].Err())
+		check.Must(b.cq.Wait(ctx, completions[:]))
+		check.Must(a.cq.Wait(ctx, completions[:]))
+		check.Must(a.cq.Poll(completions[:]))
+		check.OK(t, completions[0].Err())
 	})
 	if allocations != 0 {
 		t.Errorf("a round of posts, polls and waits allocates %v times", allocations)
@@ -147,26 +148,26 @@ func TestDatagramReply(t *testing.T) {
 	first, second := testenv.Devices()
 	for _, sources := range [][2]uverbs.Selector{{{Source: first.IPv4}, {Source: second.IPv4}}, {{Source: first.IPv6}, {Source: second.IPv6}}} {
 		a, b := newPair(t, uverbs.QPConfig{Type: uverbs.UD, InlineSize: 8})
-		a.address, b.address = must(uverbs.Choose(sources[0])), must(uverbs.Choose(sources[1]))
-		there := must(a.pd.CreateAH(must(a.context.PathTo(a.endpoint(), b.endpoint())))).Dest(b.qp.Number(), testQKey)
+		a.address, b.address = check.Must(uverbs.Choose(sources[0])), check.Must(uverbs.Choose(sources[1]))
+		there := check.Must(a.pd.CreateAH(check.Must(a.context.PathTo(a.endpoint(), b.endpoint())))).Dest(b.qp.Number(), testQKey)
 		a.recv(1)
 		b.recv(2)
-		must(a.qp.PostSend([]work.Send{{Dest: there, Inline: []byte("ping")}}))
+		check.Must(a.qp.PostSend([]work.Send{{Dest: there, Inline: []byte("ping")}}))
 
 		asked := b.next()
-		path := must(b.context.ReplyPath(1, asked, b.mr.Bytes()))
+		path := check.Must(b.context.ReplyPath(1, asked, b.mr.Bytes()))
 		if path.GID != a.address.GID || int(path.SourceGIDIndex) != b.address.GIDIndex {
 			t.Fatalf("the way back from %+v is %+v", b.address, path)
 		}
-		must(b.qp.PostSend([]work.Send{{Dest: must(b.pd.CreateAH(path)).Dest(asked.SourceQPN, testQKey), Inline: []byte("pong")}}))
+		check.Must(b.qp.PostSend([]work.Send{{Dest: check.Must(b.pd.CreateAH(path)).Dest(asked.SourceQPN, testQKey), Inline: []byte("pong")}}))
 		if got := string(a.mr.Bytes()[work.GRHSize:a.next().Length]); got != "pong" {
 			t.Errorf("got %q", got)
 		}
 
 		_, err := a.qp.PostSend([]work.Send{{Dest: there, Local: []work.Local{a.mr.Local(0, int(a.address.MTU)+1)}}})
-		wantError(t, err, work.ErrInvalid, "longest UD message")
+		check.Is(t, err, work.ErrInvalid, "longest UD message")
 		_, err = a.qp.PostSend([]work.Send{{}})
-		wantError(t, err, work.ErrInvalid, "needs a Dest")
+		check.Is(t, err, work.ErrInvalid, "needs a Dest")
 	}
 }
 
@@ -177,14 +178,14 @@ func TestWhatRXELacksIsUnsupported(t *testing.T) {
 	}
 	for _, kind := range []uverbs.QPType{uverbs.XRC, uverbs.RawPacket} {
 		_, err := a.pd.CreateQP(uverbs.QPConfig{Type: kind, SendCQ: a.cq})
-		wantError(t, err, errors.ErrUnsupported, kind.String())
+		check.Is(t, err, errors.ErrUnsupported, kind.String())
 	}
 	_, err := a.makeQP(uverbs.QPConfig{}).qp.CreateFlow(uverbs.FlowRule{})
-	wantError(t, err, errors.ErrUnsupported)
+	check.Is(t, err, errors.ErrUnsupported)
 	_, err = a.pd.RegisterDMABuf(0, 0, 4096, 0, uverbs.LocalWrite)
-	wantError(t, err, errors.ErrUnsupported)
+	check.Is(t, err, errors.ErrUnsupported)
 	_, err = a.pd.Alloc(4096, uverbs.OnDemand)
-	wantError(t, err, errors.ErrUnsupported)
+	check.Is(t, err, errors.ErrUnsupported)
 }
 
 func TestSizesPastTheLimitsAreRefused(t *testing.T) {
@@ -197,18 +198,18 @@ func TestSizesPastTheLimitsAreRefused(t *testing.T) {
 		"InlineSize":           {SendCQ: a.cq, InlineSize: 1 << 15},
 	} {
 		_, err := a.pd.CreateQP(config)
-		wantError(t, err, errInvalid, text)
+		check.Is(t, err, errInvalid, text)
 	}
 	_, err := a.context.CreateCQ(uverbs.CQConfig{Entries: 1 << 32})
-	wantError(t, err, errInvalid, "Entries")
+	check.Is(t, err, errInvalid, "Entries")
 }
 
 func TestOneWayQueuePairs(t *testing.T) {
 	a, b := newEnds(t)
-	check(t, connect(a.makeQP(uverbs.QPConfig{RecvDepth: -1}), b.makeQP(uverbs.QPConfig{SendDepth: -1})))
-	check(t, deliver(a, b, "one way"))
+	check.OK(t, connect(a.makeQP(uverbs.QPConfig{RecvDepth: -1}), b.makeQP(uverbs.QPConfig{SendDepth: -1})))
+	check.OK(t, deliver(a, b, "one way"))
 	_, err := a.qp.PostRecv([]work.Recv{{}})
-	wantError(t, err, work.ErrQueueFull)
+	check.Is(t, err, work.ErrQueueFull)
 }
 
 func TestReadThatBreaksOffIsNoSuccess(t *testing.T) {
@@ -217,19 +218,19 @@ func TestReadThatBreaksOffIsNoSuccess(t *testing.T) {
 	config := uverbs.ConnectConfig{Timeout: 500 * time.Millisecond}
 	reader.makeQP(uverbs.QPConfig{})
 	owner.makeQP(uverbs.QPConfig{})
-	check(t, reader.qp.Connect(reader.endpoint(), owner.endpoint(), config))
-	check(t, owner.qp.Connect(owner.endpoint(), reader.endpoint(), config))
-	source, target := must(owner.pd.Alloc(size, allAccess)), must(reader.pd.Alloc(size, allAccess))
+	check.OK(t, reader.qp.Connect(reader.endpoint(), owner.endpoint(), config))
+	check.OK(t, owner.qp.Connect(owner.endpoint(), reader.endpoint(), config))
+	source, target := check.Must(owner.pd.Alloc(size, allAccess)), check.Must(reader.pd.Alloc(size, allAccess))
 	copy(source.Bytes(), bytes.Repeat([]byte{1}, size))
 
 	// The Read stalls at the first lost response, and its retry finds no region.
 	towardsReader, _ := testenv.Devices()
 	loss := testenv.Impair(t, testenv.Faults{LossPercent: 20}, towardsReader)
-	must(reader.qp.PostSend([]work.Send{{
+	check.Must(reader.qp.PostSend([]work.Send{{
 		Op: work.OpRead, Flags: work.Signaled, Local: []work.Local{target.Local(0, size)}, Remote: source.Remote(0, size),
 	}}))
-	testenv.Eventually(t, "a part of the Read", func() bool { return target.Bytes()[0] == 1 && loss.Dropped() > 0 })
-	check(t, source.Close())
+	check.Eventually(t, "a part of the Read", func() bool { return target.Bytes()[0] == 1 && loss.Dropped() > 0 })
+	check.OK(t, source.Close())
 	loss.Clear()
 	done := reader.next()
 	if target.Bytes()[size-1] != 0 {

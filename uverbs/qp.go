@@ -118,7 +118,9 @@ func (qp *QP) configure(config QPConfig) error {
 	}
 	config.SendDepth, config.SendSGE = queueSize(config.SendDepth, config.SendSGE)
 	config.RecvDepth, config.RecvSGE = queueSize(config.RecvDepth, config.RecvSGE)
-	qp.config, qp.send.cq, qp.recv.cq = config, config.SendCQ, config.RecvCQ
+	qp.config = config
+	qp.send.cq = config.SendCQ
+	qp.recv.cq = config.RecvCQ
 	return cmp.Or(
 		c.owns("SendCQ", config.SendCQ.context), c.owns("RecvCQ", config.RecvCQ.context),
 		inRange("SendDepth", config.SendDepth, 0, c.attr.MaxQPDepth), inRange("RecvDepth", config.RecvDepth, 0, c.attr.MaxQPDepth),
@@ -152,12 +154,14 @@ func (qp *QP) create(parents []*lifetime) (err error) {
 		return explainCreateQP(err, config)
 	}
 	granted := qp.driver.Cap()
-	config.SendDepth, config.SendSGE, config.InlineSize = int(granted.MaxSendWR), int(granted.MaxSendSGE), int(granted.MaxInlineData)
+	config.SendDepth = int(granted.MaxSendWR)
+	config.SendSGE = int(granted.MaxSendSGE)
+	config.InlineSize = int(granted.MaxInlineData)
 	if config.SRQ == nil {
 		config.RecvDepth, config.RecvSGE = int(granted.MaxRecvWR), int(granted.MaxRecvSGE)
 	}
 	qp.rules = newSendRules(c, config)
-	qp.setState(StateReset)
+	qp.setStateLocked(StateReset)
 	qp.life.rank, qp.life.release = rankQP, qp.release
 	c.events.register(qp.id, Event{QP: qp})
 	qp.life.dependOn(parents...)
@@ -192,9 +196,11 @@ func (qp *QP) lockQueues(polling bool) (unlock func()) {
 	}
 }
 
-// setState needs the locks of both queues.
-func (qp *QP) setState(state QPState) {
-	qp.state, qp.send.refusal, qp.recv.refusal = state, nil, nil
+// setStateLocked needs the locks of both queues.
+func (qp *QP) setStateLocked(state QPState) {
+	qp.state = state
+	qp.send.refusal = nil
+	qp.recv.refusal = nil
 	if state < StateRTS {
 		qp.send.refusal = fmt.Errorf("%w: it is in %s, and sends need RTS", ErrState, state)
 	}

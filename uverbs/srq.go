@@ -93,7 +93,8 @@ func (srq *SRQ) attach(cq *CQ) error {
 func (srq *SRQ) detach(cq *CQ) {
 	srq.mu.Lock()
 	defer srq.mu.Unlock()
-	if srq.cqs[cq]--; srq.cqs[cq] == 0 {
+	srq.cqs[cq]--
+	if srq.cqs[cq] == 0 {
 		delete(srq.cqs, cq)
 		cq.room.Add(int64(srq.config.Depth))
 	}
@@ -148,10 +149,10 @@ func (srq *SRQ) Limit() (int, error) {
 func (srq *SRQ) Resize(depth int) error {
 	srq.mu.Lock()
 	defer srq.mu.Unlock()
-	return srq.pd.context.failure("resize an SRQ", srq.resize(depth))
+	return srq.pd.context.failure("resize an SRQ", srq.resizeLocked(depth))
 }
 
-func (srq *SRQ) resize(depth int) error {
+func (srq *SRQ) resizeLocked(depth int) error {
 	err := cmp.Or(srq.refusal, inRange("the depth", depth, srq.config.Depth, srq.pd.context.attr.MaxSRQDepth))
 	if err != nil {
 		return err

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"testing"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
@@ -18,15 +19,15 @@ func postShared(srq *uverbs.SRQ, first, count uint64) (int, error) {
 
 func TestSRQLimitAndResize(t *testing.T) {
 	a, b := newEnds(t)
-	srq := must(b.pd.CreateSRQ(uverbs.SRQConfig{Depth: 4}))
-	check(t, connect(a.makeQP(uverbs.QPConfig{}), b.makeQP(uverbs.QPConfig{SRQ: srq})))
+	srq := check.Must(b.pd.CreateSRQ(uverbs.SRQConfig{Depth: 4}))
+	check.OK(t, connect(a.makeQP(uverbs.QPConfig{}), b.makeQP(uverbs.QPConfig{SRQ: srq})))
 	_, err := b.qp.PostRecv([]work.Recv{{}})
-	wantError(t, err, errInvalid, "SRQ")
+	check.Is(t, err, errInvalid, "SRQ")
 	if n, err := postShared(srq, 0, 5); n != 4 || !errors.Is(err, work.ErrQueueFull) {
 		t.Fatalf("posted %d, %v", n, err)
 	}
-	check(t, srq.SetLimit(3))
-	if limit := must(srq.Limit()); limit != 3 {
+	check.OK(t, srq.SetLimit(3))
+	if limit := check.Must(srq.Limit()); limit != 3 {
 		t.Errorf("the limit is %d", limit)
 	}
 	consume := func(first, count uint64) {
@@ -37,44 +38,44 @@ func TestSRQLimitAndResize(t *testing.T) {
 		}
 	}
 	consume(0, 2)
-	if event := b.nextEvent(uverbs.EventSRQLimit); event.SRQ != srq || must(srq.Limit()) != 0 {
-		t.Errorf("got %+v, and the limit is %d", event, must(srq.Limit()))
+	if event := b.nextEvent(uverbs.EventSRQLimit); event.SRQ != srq || check.Must(srq.Limit()) != 0 {
+		t.Errorf("got %+v, and the limit is %d", event, check.Must(srq.Limit()))
 	}
 
-	wantError(t, srq.Resize(b.cq.Capacity()+1), work.ErrCQFull)
+	check.Is(t, srq.Resize(b.cq.Capacity()+1), work.ErrCQFull)
 	if err := srq.Resize(20); errors.Is(err, errors.ErrUnsupported) && b.context.Device().Driver != "rxe" {
 		return
 	} else if err != nil {
 		t.Fatal(err)
 	}
-	must(postShared(srq, 4, 18))
+	check.Must(postShared(srq, 4, 18))
 	consume(2, 20)
 }
 
 func TestSRQHoldsRoomInEachCQOnce(t *testing.T) {
 	a, _ := newEnds(t)
-	srq := must(a.pd.CreateSRQ(uverbs.SRQConfig{Depth: a.cq.Capacity()}))
-	small := must(a.context.CreateCQ(uverbs.CQConfig{Entries: 8}))
+	srq := check.Must(a.pd.CreateSRQ(uverbs.SRQConfig{Depth: a.cq.Capacity()}))
+	small := check.Must(a.context.CreateCQ(uverbs.CQConfig{Entries: 8}))
 	_, err := a.pd.CreateQP(uverbs.QPConfig{SendCQ: small, SRQ: srq})
-	wantError(t, err, work.ErrCQFull, "SRQ")
+	check.Is(t, err, work.ErrCQFull, "SRQ")
 
 	first := a.makeQP(uverbs.QPConfig{SRQ: srq}).qp
 	second := a.makeQP(uverbs.QPConfig{SRQ: srq}).qp
-	check(t, first.Close())
-	wantError(t, a.cq.Resize(1), errInvalid)
-	check(t, second.Close())
-	check(t, a.cq.Resize(1))
+	check.OK(t, first.Close())
+	check.Is(t, a.cq.Resize(1), errInvalid)
+	check.OK(t, second.Close())
+	check.OK(t, a.cq.Resize(1))
 }
 
 func TestClosingAQPFreesItsUnpolledSRQSlots(t *testing.T) {
 	a, b := newEnds(t)
-	srq := must(b.pd.CreateSRQ(uverbs.SRQConfig{Depth: 1}))
+	srq := check.Must(b.pd.CreateSRQ(uverbs.SRQConfig{Depth: 1}))
 	for id := range uint64(3) {
-		check(t, connect(a.makeQP(uverbs.QPConfig{}), b.makeQP(uverbs.QPConfig{SRQ: srq})))
-		must(postShared(srq, id, 1))
+		check.OK(t, connect(a.makeQP(uverbs.QPConfig{}), b.makeQP(uverbs.QPConfig{SRQ: srq})))
+		check.Must(postShared(srq, id, 1))
 		a.send(id, "")
 		wantCompletion(t, a.next(), id, work.OpSend, work.Success)
-		check(t, b.qp.Close())
+		check.OK(t, b.qp.Close())
 		wantEmpty(t, b.cq)
 	}
 }

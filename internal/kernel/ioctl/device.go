@@ -75,7 +75,7 @@ func write[Reply, Request any](d *Device, name string, number uint64, request Re
 	return reply, err
 }
 
-func tell[Request any](d *Device, name string, number uint64, request Request, private Private) error {
+func writeNoReply[Request any](d *Device, name string, number uint64, request Request, private Private) error {
 	err := d.Ioctl(d.writeCommand(number, abi.Bytes(&request), nil, private))
 	trace.Command(name, err, request)
 	return err

@@ -101,7 +101,7 @@ func (d *Device) CreateQP(request QPRequest, private Private) (QPReply, error) {
 
 // ModifyQP changes a queue pair's state or attributes.
 func (d *Device) ModifyQP(request *abi.ModifyQP, private Private) error {
-	return tell(d, "MODIFY_QP", abi.CmdModifyQP, *request, private)
+	return writeNoReply(d, "MODIFY_QP", abi.CmdModifyQP, *request, private)
 }
 
 // QueryQP returns at least the attributes in mask.
@@ -135,7 +135,7 @@ func (d *Device) CreateSRQ(request SRQRequest, private Private) (uint32, error) 
 
 // ModifySRQ changes a shared receive queue's limit or size.
 func (d *Device) ModifySRQ(request abi.ModifySRQ, private Private) error {
-	return tell(d, "MODIFY_SRQ", abi.CmdModifySRQ, request, private)
+	return writeNoReply(d, "MODIFY_SRQ", abi.CmdModifySRQ, request, private)
 }
 
 // QuerySRQ returns a shared receive queue's size and limit.

@@ -12,12 +12,12 @@ func (d *Device) CreateAH(pd uint32, attr abi.AHAttr, private Private) (uint32, 
 
 // AttachMcast makes a queue pair receive a multicast group's messages.
 func (d *Device) AttachMcast(request abi.Mcast) error {
-	return tell(d, "ATTACH_MCAST", abi.CmdAttachMcast, request, Private{})
+	return writeNoReply(d, "ATTACH_MCAST", abi.CmdAttachMcast, request, Private{})
 }
 
 // DetachMcast undoes AttachMcast.
 func (d *Device) DetachMcast(request abi.Mcast) error {
-	return tell(d, "DETACH_MCAST", abi.CmdDetachMcast, request, Private{})
+	return writeNoReply(d, "DETACH_MCAST", abi.CmdDetachMcast, request, Private{})
 }
 
 // CreateFlow returns the handle of a new flow rule. Each of specs is the bytes

@@ -55,7 +55,8 @@ func (c *Conn) execute(command uint16, flags netlink.HeaderFlags, request *netli
 		if err != nil {
 			return err
 		}
-		if decode(attrs); attrs.Err() != nil {
+		decode(attrs)
+		if attrs.Err() != nil {
 			return attrs.Err()
 		}
 	}

@@ -9,23 +9,18 @@ import (
 	"time"
 
 	"go.uber.org/goleak"
+
+	"github.com/goverbs/goverbs/internal/testkit/check"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
-
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
 
 // newNode makes a file and holds it open, as a context does its device node.
 func newNode(t *testing.T) string {
 	t.Helper()
 	file, err := os.Create(filepath.Join(t.TempDir(), "uverbs0"))
-	check(t, err)
-	t.Cleanup(func() { check(t, file.Close()) })
+	check.OK(t, err)
+	t.Cleanup(func() { check.OK(t, file.Close()) })
 	return file.Name()
 }
 
@@ -33,7 +28,7 @@ func startWatch(t *testing.T, path string) (removed <-chan struct{}, stop func()
 	t.Helper()
 	done := make(chan struct{})
 	stop, err := Watch(path, func() { close(done) }) // a second call would panic
-	check(t, err)
+	check.OK(t, err)
 	t.Cleanup(stop)
 	return done, stop
 }
@@ -54,8 +49,8 @@ func TestOnlyTheWatchersOfARemovedNodeHear(t *testing.T) {
 	stopped, stop := startWatch(t, doomed)
 	other, _ := startWatch(t, spared)
 	stop()
-	check(t, os.Chmod(spared, 0o600))
-	check(t, os.Remove(doomed))
+	check.OK(t, os.Chmod(spared, 0o600))
+	check.OK(t, os.Remove(doomed))
 	await(t, first)
 	await(t, second)
 	select {
@@ -65,14 +60,14 @@ func TestOnlyTheWatchersOfARemovedNodeHear(t *testing.T) {
 		t.Error("a change of mode passed for a removal")
 	case <-time.After(10 * time.Millisecond):
 	}
-	check(t, os.Remove(spared))
+	check.OK(t, os.Remove(spared))
 	await(t, other)
 }
 
 func TestAnotherNodeUnderTheNameIsARemoval(t *testing.T) {
 	path := newNode(t)
 	removed, _ := startWatch(t, path)
-	check(t, os.Rename(newNode(t), path))
+	check.OK(t, os.Rename(newNode(t), path))
 	await(t, removed)
 }
 
@@ -80,9 +75,10 @@ func TestTheLastWatchTakesTheInstanceWithIt(t *testing.T) {
 	for range 2 {
 		path := newNode(t)
 		removed, stop := startWatch(t, path)
-		check(t, os.Remove(path))
+		check.OK(t, os.Remove(path))
 		await(t, removed)
-		if stop(); shared.file != nil {
+		stop()
+		if shared.file != nil {
 			t.Fatal("the inotify instance is still open")
 		}
 	}

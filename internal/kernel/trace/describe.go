@@ -33,7 +33,8 @@ var (
 // describe returns the text of a value in a trace. The name of its field, if it
 // has one, tells what a number means.
 func describe(field string, v reflect.Value) string {
-	if v = reflect.Indirect(v); !v.IsValid() {
+	v = reflect.Indirect(v)
+	if !v.IsValid() {
 		return "{}"
 	}
 	switch value := v.Interface().(type) {

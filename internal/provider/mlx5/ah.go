@@ -31,7 +31,9 @@ func (d *driver) CreateAH(pd uint32, path abi.AHAttr, ethernet bool) (handle uin
 	}
 	label := path.GRH.FlowLabel & flowLabelMask
 	if path.IsGlobal != 0 {
-		address.TClass, address.HopLimit, address.RGID = path.GRH.TrafficClass, path.GRH.HopLimit, path.GRH.DGID
+		address.TClass = path.GRH.TrafficClass
+		address.HopLimit = path.GRH.HopLimit
+		address.RGID = path.GRH.DGID
 		routing := uint32(path.GRH.SGIDIndex)<<20 | label
 		if !ethernet { // RoCE always has the header, and reserves the bit
 			routing |= mlx5abi.AVHasGRH

@@ -32,7 +32,9 @@ func newPostPoll(tb testing.TB, batch int) *postPoll {
 
 // round returns the nanoseconds per message.
 func (p *postPoll) round() float64 {
-	qp, cq, requests, completions, batch := p.qp, p.cq, p.requests, p.completions, len(p.requests)
+	qp, cq := p.qp, p.cq
+	requests, completions := p.requests, p.completions
+	batch := len(p.requests)
 	p.card.CompleteAhead(qp.Number(), mlx5test.RoundSize)
 	start := time.Now()
 	for sent := 0; sent < mlx5test.RoundSize; sent += batch {

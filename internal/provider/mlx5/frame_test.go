@@ -11,6 +11,7 @@ import (
 	"testing"
 
 	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5test"
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
@@ -45,22 +46,23 @@ func TestFlowRulesMatch(t *testing.T) {
 		{uverbs.FlowRule{DestPort: 2000}, uverbs.FlowRule{DestPort: 1000}},
 	} {
 		qp, frame := h.rawQP(), udpFrame()
-		must(qp.PostRecv([]work.Recv{{Local: h.local(0, 200)}, {Local: h.local(200, 200)}}))(t)
-		must(qp.CreateFlow(c.other))(t)
+		check.Must(qp.PostRecv([]work.Recv{{Local: h.local(0, 200)}, {Local: h.local(200, 200)}}))
+		check.Must(qp.CreateFlow(c.other))
 		if h.card.Inject(frame) {
 			t.Errorf("%+v matched", c.other)
 		}
-		flow := must(qp.CreateFlow(c.matching))(t)
+		flow := check.Must(qp.CreateFlow(c.matching))
 		if !h.card.Inject(frame) {
 			t.Fatalf("%+v didn't match", c.matching)
 		}
 		if got := h.succeed(qp.Config().RecvCQ, 1)[0]; got.Flags != work.ChecksumOK || !bytes.Equal(h.mr.Bytes()[:got.Length], frame) {
 			t.Errorf("%+v gave %+v", c.matching, got)
 		}
-		if check(t, flow.Close()); h.card.Inject(frame) {
+		check.OK(t, flow.Close())
+		if h.card.Inject(frame) {
 			t.Errorf("%+v matched after Close", c.matching)
 		}
-		check(t, qp.Close()) // and its other rule
+		check.OK(t, qp.Close()) // and its other rule
 	}
 }
 
@@ -91,7 +93,7 @@ func TestFrameCutAnywhere(t *testing.T) {
 	for _, inlineHeaders := range []bool{false, true} {
 		h := newHost(t, mlx5test.Config{InlineHeaders: inlineHeaders})
 		qp, frame := h.rawQP(), udpFrame()
-		must(qp.CreateFlow(uverbs.FlowRule{}))(t)
+		check.Must(qp.CreateFlow(uverbs.FlowRule{}))
 		copy(h.mr.Bytes(), frame)
 		requests := []work.Send{{Inline: frame}}
 		for first := range 21 {
@@ -104,8 +106,8 @@ func TestFrameCutAnywhere(t *testing.T) {
 		for _, request := range requests {
 			request.Flags = work.Signaled
 			clear(h.mr.Bytes()[1000:1200])
-			must(qp.PostRecv([]work.Recv{{Local: h.local(1000, 200)}}))(t)
-			must(qp.PostSend([]work.Send{request}))(t)
+			check.Must(qp.PostRecv([]work.Recv{{Local: h.local(1000, 200)}}))
+			check.Must(qp.PostSend([]work.Send{request}))
 			if got := h.succeed(qp.Config().SendCQ, 2)[0]; !bytes.Equal(h.mr.Bytes()[1000:][:got.Length], frame) {
 				t.Fatalf("%+v arrived as %x", request, h.mr.Bytes()[1000:][:got.Length])
 			}
@@ -115,10 +117,10 @@ func TestFrameCutAnywhere(t *testing.T) {
 
 func TestHeaderMustBeReadable(t *testing.T) {
 	h := newHost(t, mlx5test.Config{InlineHeaders: true})
-	qp, closed := h.rawQP(), must(h.pd.Alloc(100, 0))(t)
+	qp, closed := h.rawQP(), check.Must(h.pd.Alloc(100, 0))
 	gone, outside := closed.Local(0, 100), h.mr.Local(1<<16-10, 10)
 	outside.Length = 100
-	check(t, closed.Close())
+	check.OK(t, closed.Close())
 	for _, local := range []work.Local{h.mr.Local(0, 17), gone, outside, {Addr: 1, Length: 100, Key: outside.Key}} {
 		if n, err := qp.PostSend([]work.Send{{Local: h.local(0, 60)}, {Local: []work.Local{local}}}); n != 1 || !errors.Is(err, work.ErrInvalid) {
 			t.Errorf("%+v: posted %d, %v", local, n, err)

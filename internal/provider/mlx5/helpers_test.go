@@ -9,34 +9,19 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5test"
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-func check(tb testing.TB, err error) {
-	tb.Helper()
-	if err != nil {
-		tb.Fatal(err)
-	}
-}
-
-// must is for must(f())(t).
-func must[T any](value T, err error) func(testing.TB) T {
-	return func(tb testing.TB) T {
-		tb.Helper()
-		check(tb, err)
-		return value
-	}
-}
-
-// keep is must for an object to close when the test ends.
+// keep is for keep(f())(t). It closes the object when the test ends.
 func keep[T io.Closer](value T, err error) func(testing.TB) T {
 	return func(tb testing.TB) T {
 		tb.Helper()
-		check(tb, err)
-		tb.Cleanup(func() { check(tb, value.Close()) })
+		check.OK(tb, err)
+		tb.Cleanup(func() { check.OK(tb, value.Close()) })
 		return value
 	}
 }
@@ -57,22 +42,22 @@ func newHost(tb testing.TB, config mlx5test.Config) *host {
 	tb.Helper()
 	h := &host{tb: tb, card: mlx5test.Attach(tb, config)}
 	h.device = keep(uverbs.Open(h.card.Name))(tb)
-	h.address = must(h.device.Choose(uverbs.Selector{}))(tb)
-	h.pd = must(h.device.AllocPD())(tb)
-	h.mr = must(h.pd.Alloc(1<<16, fullAccess))(tb)
+	h.address = check.Must(h.device.Choose(uverbs.Selector{}))
+	h.pd = check.Must(h.device.AllocPD())
+	h.mr = check.Must(h.pd.Alloc(1<<16, fullAccess))
 	return h
 }
 
 func (h *host) newCQ(entries int) *uverbs.CQ {
 	h.tb.Helper()
-	return must(h.device.CreateCQ(uverbs.CQConfig{Entries: entries}))(h.tb)
+	return check.Must(h.device.CreateCQ(uverbs.CQConfig{Entries: entries}))
 }
 
 // connect returns a queue pair that talks to itself.
 func (h *host) connect(config uverbs.QPConfig) *uverbs.QP {
 	h.tb.Helper()
-	qp := must(h.pd.CreateQP(config))(h.tb)
-	check(h.tb, qp.Connect(qp.Endpoint(h.address), qp.Endpoint(h.address), uverbs.ConnectConfig{}))
+	qp := check.Must(h.pd.CreateQP(config))
+	check.OK(h.tb, qp.Connect(qp.Endpoint(h.address), qp.Endpoint(h.address), uverbs.ConnectConfig{}))
 	return qp
 }
 
@@ -87,7 +72,7 @@ func (h *host) wait(cq *uverbs.CQ, count int) []work.Completion {
 	defer cancel()
 	got := make([]work.Completion, count)
 	for n := 0; n < count; {
-		n += must(cq.Wait(ctx, got[n:]))(h.tb)
+		n += check.Must(cq.Wait(ctx, got[n:]))
 	}
 	return got
 }
@@ -97,7 +82,7 @@ func (h *host) succeed(cq *uverbs.CQ, count int) []work.Completion {
 	h.tb.Helper()
 	got := h.wait(cq, count)
 	for i := range got {
-		check(h.tb, got[i].Err())
+		check.OK(h.tb, got[i].Err())
 	}
 	return got
 }

@@ -18,6 +18,7 @@ import (
 	"github.com/goverbs/goverbs/internal/kernel/ioctl"
 	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5abi"
 	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5test"
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
@@ -39,14 +40,14 @@ func TestKernelTakesEveryShape(t *testing.T) {
 				config.Type = uverbs.RC
 			}
 			if config.Type != uverbs.RawPacket && config.Type != uverbs.UC && random.IntN(4) == 0 {
-				config.SRQ = must(h.pd.CreateSRQ(uverbs.SRQConfig{Depth: oneOf(1, 2, 3, 4, 63, 64), SGE: oneOf(1, 2, 3, 4, 31)}))(t)
+				config.SRQ = check.Must(h.pd.CreateSRQ(uverbs.SRQConfig{Depth: oneOf(1, 2, 3, 4, 63, 64), SGE: oneOf(1, 2, 3, 4, 31)}))
 			}
 			got := h.connect(config).Config()
 			if got.SendDepth < config.SendDepth || config.SendDepth > 0 && (got.SendSGE < config.SendSGE || got.InlineSize < config.InlineSize) ||
 				config.SRQ == nil && config.RecvDepth > 0 && (got.RecvDepth < config.RecvDepth || got.RecvSGE < config.RecvSGE) {
 				t.Errorf("asked for %+v, and got %+v", config, got)
 			}
-			check(t, cq.Close())
+			check.OK(t, cq.Close())
 		}
 	})
 }
@@ -76,9 +77,9 @@ func TestFullQueueOfLargestSends(t *testing.T) {
 					}
 					for i := range depth {
 						request.Remote = h.mr.Remote(1024*(i+1), size)
-						must(qp.PostSend([]work.Send{request}))(t)
+						check.Must(qp.PostSend([]work.Send{request}))
 					}
-					must(qp.PostRecv(make([]work.Recv, depth)))(t)
+					check.Must(qp.PostRecv(make([]work.Recv, depth)))
 					h.succeed(cq, 2*depth)
 					for i := range depth {
 						if !bytes.Equal(data[1024*(i+1):][:size], data[:size]) {
@@ -87,7 +88,7 @@ func TestFullQueueOfLargestSends(t *testing.T) {
 					}
 					clear(data[1024:])
 				}
-				check(t, cq.Close())
+				check.OK(t, cq.Close())
 			}
 		}
 	}
@@ -110,7 +111,7 @@ func TestLimitsAreExplained(t *testing.T) {
 			t.Errorf("got %v, want %q", err, limit.want)
 		}
 	}
-	srq := must(h.pd.CreateSRQ(uverbs.SRQConfig{Depth: 4}))(t)
+	srq := check.Must(h.pd.CreateSRQ(uverbs.SRQConfig{Depth: 4}))
 	_, windowErr := h.pd.AllocMW(uverbs.MWType2)
 	_, rawErr := h.pd.CreateQP(uverbs.QPConfig{Type: uverbs.RawPacket, SendCQ: cq, SRQ: srq})
 	for what, err := range map[string]error{
@@ -253,7 +254,7 @@ func createSpoiled(t *testing.T, config mlx5test.Config, spoil spoiler) error {
 
 func TestKernelRefusesSpoiledRequests(t *testing.T) {
 	for kernel, config := range map[string]mlx5test.Config{"6.1": {Linux61: true}, "6.12": {}} {
-		check(t, createAll(mlx5test.Attach(t, config)))
+		check.OK(t, createAll(mlx5test.Attach(t, config)))
 		for _, c := range kernelChecks {
 			t.Run(kernel+"/"+c.name, func(t *testing.T) {
 				if err := createSpoiled(t, config, c.spoil); !errors.Is(err, c.want) {
@@ -266,12 +267,12 @@ func TestKernelRefusesSpoiledRequests(t *testing.T) {
 
 func TestWhereTheKernelsDiffer(t *testing.T) {
 	noSuchRate := inWrite(abi.CmdCreateAH, abi.AttrCoreIn, func(r *abi.CreateAH) { r.Attr.StaticRate = 1 })
-	check(t, createSpoiled(t, mlx5test.Config{Linux61: true}, noSuchRate))
+	check.OK(t, createSpoiled(t, mlx5test.Config{Linux61: true}, noSuchRate))
 	if err := createSpoiled(t, mlx5test.Config{}, noSuchRate); !errors.Is(err, unix.EINVAL) {
 		t.Errorf("a bad rate on 6.12 gave %v", err)
 	}
 
-	check(t, createAll(mlx5test.Attach(t, mlx5test.Config{FirstUAR: 1 << 16})))
+	check.OK(t, createAll(mlx5test.Attach(t, mlx5test.Config{FirstUAR: 1 << 16})))
 	if err := createAll(mlx5test.Attach(t, mlx5test.Config{Linux61: true, FirstUAR: 1 << 16})); err == nil || !strings.Contains(err.Error(), "16 bits") {
 		t.Errorf("a wide page id on 6.1 gave %v", err)
 	}
@@ -283,7 +284,8 @@ func TestAnyCommandMayFail(t *testing.T) {
 		for failing := 1; ; failing++ {
 			sent, needed := 0, true
 			err := createAll(mlx5test.Attach(t, mlx5test.Config{Asleep: true, StaticUARs: static, Intercept: func(command *ioctl.Command) error {
-				if sent++; sent != failing {
+				sent++
+				if sent != failing {
 					return nil
 				}
 				// Without a BlueFlame page there are plain doorbells, and closing
@@ -293,7 +295,7 @@ func TestAnyCommandMayFail(t *testing.T) {
 				return unix.ENOMEM
 			}}))
 			if sent < failing {
-				check(t, err)
+				check.OK(t, err)
 				break
 			}
 			if errors.Is(err, unix.ENOMEM) != needed {

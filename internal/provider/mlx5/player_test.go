@@ -21,6 +21,7 @@ import (
 	"github.com/goverbs/goverbs/internal/kernel/abi"
 	"github.com/goverbs/goverbs/internal/kernel/ioctl"
 	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5abi"
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
@@ -118,7 +119,7 @@ func (p *player) call(call line) (err error) {
 	case "alloc_pd":
 		p.pd, err = p.device.AllocPD()
 	case "reg_mr":
-		p.mr, err = p.pd.Register(must(payloads())(p.t), uverbs.Access(call.get("access")))
+		p.mr, err = p.pd.Register(check.Must(payloads()), uverbs.Access(call.get("access")))
 	case "create_comp_channel":
 		p.channel, err = p.device.CreateChannel()
 	case "create_cq":
@@ -155,7 +156,7 @@ func (p *player) call(call line) (err error) {
 	case "req_notify_cq":
 		err = p.cq.Arm(call.get("solicited") != 0)
 	case "get_cq_event":
-		must(unix.Write(p.writers[len(p.writers)-1], p.cqUserData))(p.t)
+		check.Must(unix.Write(p.writers[len(p.writers)-1], p.cqUserData))
 		_, err = p.channel.Next(p.t.Context())
 	case "destroy_qp":
 		err = p.qps[call[1]].Close()
@@ -209,7 +210,7 @@ func (p *player) modify(qp *uverbs.QP, call line) error {
 	if qp.Config().Type == uverbs.RC {
 		attr.Access |= uverbs.RemoteRead | uverbs.RemoteAtomic
 	}
-	if must(p.device.Port(1))(p.t).Ethernet {
+	if check.Must(p.device.Port(1)).Ethernet {
 		attr.Path = uverbs.Path{Port: 1, SL: 3, Global: true, GID: peerGID, FlowLabel: 0x54321, HopLimit: 64, TrafficClass: 0x68}
 	}
 	return qp.Modify(attr, uverbs.AttrMask(call.get("mask")))
@@ -288,7 +289,8 @@ func (p *player) postSend(name string) {
 		if inline > 0 && p.qps[name].Config().Type == uverbs.RawPacket {
 			inline -= int(binary.BigEndian.Uint16(theirs[28:]))
 		}
-		if p.wqeSize = len(theirs); inline > 0 {
+		p.wqeSize = len(theirs)
+		if inline > 0 {
 			p.wqeSize -= -(4 + inline) & (mlx5abi.SegmentSize - 1)
 		}
 		if send.Op == work.OpFetchAdd { // libmlx5 leaves the unused compare field as it was, too
@@ -377,7 +379,9 @@ func (p *player) completionOf(wc line) work.Completion {
 		return want
 	}
 	const unprinted = 0xa5a5
-	want.SourceQPN, want.SL, want.PathBits = uint32(wc.get("src_qp")), uint8(wc.get("sl")), uint8(wc.get("dlid_path_bits"))
+	want.SourceQPN = uint32(wc.get("src_qp"))
+	want.SL = uint8(wc.get("sl"))
+	want.PathBits = uint8(wc.get("dlid_path_bits"))
 	want.SourceLID = uint16(wc.getOr("slid", unprinted))
 	if want.Flags&work.HasImm == 0 { // or else libmlx5 gives half of the immediate data
 		want.PKeyIndex = uint16(wc.getOr("pkey_index", unprinted))
@@ -388,7 +392,9 @@ func (p *player) completionOf(wc line) work.Completion {
 // skip runs sends that the transcript leaves out, and does to libmlx5's memory
 // what they did.
 func (p *player) skip(name string, count int) error {
-	qp, ring, cq := p.qps[name], p.memory[name+".sq"].theirs, p.memory[p.cqName].theirs
+	qp := p.qps[name]
+	ring := p.memory[name+".sq"].theirs
+	cq := p.memory[p.cqName].theirs
 	for range count {
 		counter := p.sendCounter(name)
 		control := mlx5abi.CtrlSeg{FmCeSe: mlx5abi.CtrlSignaled}

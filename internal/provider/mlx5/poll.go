@@ -27,7 +27,9 @@ var statuses = map[uint8]work.Status{
 // Poll finds all the ready entries before it reads any, so that one barrier
 // serves the batch.
 func (c *cq) Poll(into []work.Completion) (n, retired int, err error) {
-	ring, first, q := c.ring, c.consumer, c.recent
+	ring := c.ring
+	first := c.consumer
+	q := c.recent
 	into = into[:ring.ready(first, len(into))]
 	if len(into) == 0 {
 		return 0, 0, nil
@@ -187,7 +189,9 @@ func (q *qp) decodeRecv(entry *mlx5abi.CQE, done *work.Completion) {
 		setFailure(entry, done)
 		return
 	case mlx5abi.CQERespWrImm:
-		done.Op, done.Flags, done.Imm = work.OpRecvWriteImm, work.HasImm, entry.ImmInvalPKey.Get()
+		done.Op = work.OpRecvWriteImm
+		done.Flags = work.HasImm
+		done.Imm = entry.ImmInvalPKey.Get()
 	case mlx5abi.CQERespSendImm:
 		done.Flags, done.Imm = work.HasImm, entry.ImmInvalPKey.Get()
 	case mlx5abi.CQERespSendInv:

@@ -10,6 +10,7 @@ import (
 	"testing"
 
 	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5test"
+	"github.com/goverbs/goverbs/internal/testkit/check"
 )
 
 const oracle = "testdata/oracle"
@@ -25,7 +26,7 @@ func TestReplay(t *testing.T) {
 	}
 	for _, name := range names {
 		t.Run(name, func(t *testing.T) {
-			text := must(os.ReadFile(filepath.Join(oracle, "transcript-"+name+".txt")))(t)
+			text := check.Must(os.ReadFile(filepath.Join(oracle, "transcript-"+name+".txt")))
 			if completions := replay(t, string(text)); completions < 50 {
 				t.Errorf("only %d completions were compared", completions)
 			}

@@ -81,7 +81,8 @@ func TestEntryIsReleasedBeforeItsSharedSlot(t *testing.T) {
 			}
 		}
 		q.srq.mu.Unlock()
-		if <-done; q.srq.room != 1 {
+		<-done
+		if q.srq.room != 1 {
 			t.Errorf("%s freed %d slots", name, q.srq.room)
 		}
 	}

@@ -93,31 +93,35 @@ func (s *srq) PostRecv(requests []work.Recv) (int, error) {
 	}
 	for i := range requests {
 		setScatterList(s.scatterList(s.head), requests[i].Local)
-		s.takeHead(requests[i].ID)
+		s.takeHeadLocked(requests[i].ID)
 	}
-	s.announce()
+	s.announceLocked()
 	return len(requests), err
 }
 
 func (s *srq) scatterList(slot uint16) []segment { return s.ring[int(slot)*s.stride:][1:s.stride] }
 
-func (s *srq) takeHead(id uint64) {
+func (s *srq) takeHeadLocked(id uint64) {
 	slot := &s.slots[s.head]
-	slot.id, slot.posted, s.head = id, true, slot.next
+	slot.id = id
+	slot.posted = true
+	s.head = slot.next
 	s.room--
 	s.count++
 }
 
-func (s *srq) announce() { storeAfterWrites(&s.record[mlx5abi.RecordRecv], be32(uint32(s.count))) }
+func (s *srq) announceLocked() {
+	storeAfterWrites(&s.record[mlx5abi.RecordRecv], be32(uint32(s.count)))
+}
 
 // retire frees a slot, if it was posted.
 func (s *srq) retire(slot uint16) (id uint64, ok bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.free(slot)
+	return s.freeLocked(slot)
 }
 
-func (s *srq) free(slot uint16) (id uint64, ok bool) {
+func (s *srq) freeLocked(slot uint16) (id uint64, ok bool) {
 	if int(slot) >= len(s.slots) || !s.slots[slot].posted {
 		return 0, false
 	}
@@ -131,11 +135,11 @@ func (s *srq) free(slot uint16) (id uint64, ok bool) {
 func (s *srq) postAgain(slot uint16) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	id, ok := s.free(slot)
+	id, ok := s.freeLocked(slot)
 	if ok {
 		copy(s.scatterList(s.head), s.scatterList(slot))
-		s.takeHead(id)
-		s.announce()
+		s.takeHeadLocked(id)
+		s.announceLocked()
 	}
 	return ok
 }

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5test"
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/internal/tool/conformance"
 	"github.com/goverbs/goverbs/internal/tool/inventory"
 	"github.com/goverbs/goverbs/uverbs"
@@ -38,7 +39,7 @@ func onEachCard(t *testing.T, test func(*testing.T, mlx5test.Config)) {
 func TestConformance(t *testing.T) {
 	onEachCard(t, func(t *testing.T, config mlx5test.Config) {
 		t.Parallel()
-		address := must(uverbs.Choose(uverbs.Selector{Device: mlx5test.Attach(t, config).Name}))(t)
+		address := check.Must(uverbs.Choose(uverbs.Selector{Device: mlx5test.Attach(t, config).Name}))
 		suite := keep(conformance.Open(address, address))(t)
 		for _, c := range conformance.Cases() {
 			want := conformance.Passed
@@ -54,7 +55,7 @@ func TestConformance(t *testing.T) {
 
 func TestMultiQPTransfer(t *testing.T) {
 	data := make([]byte, 3<<20+17)
-	must(rand.NewChaCha8([32]byte{}).Read(data))(t)
+	check.Must(rand.NewChaCha8([32]byte{}).Read(data))
 	onEachCard(t, func(t *testing.T, card mlx5test.Config) {
 		t.Parallel()
 		// Both ends together have more queue pairs than there are BlueFlame registers.
@@ -77,8 +78,8 @@ func TestMultiQPTransfer(t *testing.T) {
 		})
 		conn := keep(multiqp.Dial(t.Context(), listener.Addr().String(), config))(t)
 		var got bytes.Buffer
-		must(conn.Send(t.Context(), bytes.NewReader(data)))(t)
-		must(conn.Receive(t.Context(), &got))(t)
+		check.Must(conn.Send(t.Context(), bytes.NewReader(data)))
+		check.Must(conn.Receive(t.Context(), &got))
 		if !bytes.Equal(got.Bytes(), data) {
 			t.Errorf("the %d bytes that came back differ from the %d sent", got.Len(), len(data))
 		}
@@ -98,7 +99,7 @@ func TestCountersWrap(t *testing.T) {
 		h := newHost(t, mlx5test.Config{})
 		config := uverbs.QPConfig{SendCQ: h.newCQ(depth), RecvCQ: h.newCQ(depth), SendDepth: depth, RecvDepth: depth}
 		if shared {
-			config.SRQ = must(h.pd.CreateSRQ(uverbs.SRQConfig{Depth: depth}))(t)
+			config.SRQ = check.Must(h.pd.CreateSRQ(uverbs.SRQConfig{Depth: depth}))
 		}
 		qp := h.connect(config)
 		postRecv := qp.PostRecv
@@ -109,7 +110,8 @@ func TestCountersWrap(t *testing.T) {
 		postAll := func(post func(id uint64) (int, error)) {
 			for id := uint64(0); id < messages && !t.Failed(); {
 				n, err := post(id)
-				if id += uint64(n); errors.Is(err, work.ErrQueueFull) {
+				id += uint64(n)
+				if errors.Is(err, work.ErrQueueFull) {
 					time.Sleep(100 * time.Microsecond)
 				} else if err != nil {
 					t.Error(err)
@@ -147,8 +149,8 @@ func TestFailureCarriesTheVendorSyndrome(t *testing.T) {
 	h := newHost(t, mlx5test.Config{})
 	cq := h.newCQ(8)
 	qp, remote := h.connect(uverbs.QPConfig{SendCQ: cq}), h.mr.Remote(0, 8)
-	check(t, h.mr.SetAccess(uverbs.LocalWrite))
-	must(qp.PostSend([]work.Send{{ID: 7, Op: work.OpRead, Local: h.local(8, 8), Remote: remote}}))(t)
+	check.OK(t, h.mr.SetAccess(uverbs.LocalWrite))
+	check.Must(qp.PostSend([]work.Send{{ID: 7, Op: work.OpRead, Local: h.local(8, 8), Remote: remote}}))
 	want := work.Completion{ID: 7, Op: work.OpRead, QPN: qp.Number(), Status: work.RemoteAccess, VendorError: mlx5test.VendorError}
 	if got := h.wait(cq, 1)[0]; got != want {
 		t.Errorf("got %+v, want %+v", got, want)
@@ -159,21 +161,21 @@ func TestMulticast(t *testing.T) {
 	h := newHost(t, mlx5test.Config{})
 	cq, group := h.newCQ(8), uverbs.GIDOf(netip.MustParseAddr("239.1.2.3"))
 	qp := h.connect(uverbs.QPConfig{Type: uverbs.UD, SendCQ: cq})
-	check(t, qp.AttachMulticast(group, 0))
-	ah := must(h.pd.CreateAH(uverbs.Path{Port: 1, Global: true, GID: group, HopLimit: 1}))(t)
-	must(qp.PostRecv([]work.Recv{{Local: h.local(0, 100)}}))(t)
-	must(qp.PostSend([]work.Send{{Op: work.OpSend, Inline: []byte("to all"), Dest: ah.Dest(1<<24-1, 0)}}))(t)
+	check.OK(t, qp.AttachMulticast(group, 0))
+	ah := check.Must(h.pd.CreateAH(uverbs.Path{Port: 1, Global: true, GID: group, HopLimit: 1}))
+	check.Must(qp.PostRecv([]work.Recv{{Local: h.local(0, 100)}}))
+	check.Must(qp.PostSend([]work.Send{{Op: work.OpSend, Inline: []byte("to all"), Dest: ah.Dest(1<<24-1, 0)}}))
 	if got := h.succeed(cq, 1)[0]; string(h.mr.Bytes()[work.GRHSize:got.Length]) != "to all" {
 		t.Errorf("got %+v", got)
 	}
-	check(t, qp.DetachMulticast(group, 0))
+	check.OK(t, qp.DetachMulticast(group, 0))
 }
 
 func TestRemovalWakesAWaiter(t *testing.T) {
 	h := newHost(t, mlx5test.Config{})
 	cq := h.newCQ(8)
 	qp := h.connect(uverbs.QPConfig{SendCQ: cq})
-	must(qp.PostRecv(make([]work.Recv, 1)))(t)
+	check.Must(qp.PostRecv(make([]work.Recv, 1)))
 	go h.card.Remove()
 	if _, err := cq.Wait(t.Context(), make([]work.Completion, 1)); !errors.Is(err, uverbs.ErrDeviceRemoved) {
 		t.Errorf("the wait gave %v", err)
@@ -189,7 +191,7 @@ func TestRemovalWakesAWaiter(t *testing.T) {
 }
 
 func TestListingSaysThatNoCardHasRunIt(t *testing.T) {
-	card, devices := mlx5test.Attach(t, mlx5test.Config{}), must(inventory.List())(t)
+	card, devices := mlx5test.Attach(t, mlx5test.Config{}), check.Must(inventory.List())
 	listed := devices[slices.IndexFunc(devices, func(d inventory.Device) bool { return d.Name == card.Name })]
 	if listed.Err != nil || listed.Limits.MWs != 0 || !strings.Contains(listed.Note, "has not run on a card") {
 		t.Errorf("got %+v", listed)

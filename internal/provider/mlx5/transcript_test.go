@@ -173,7 +173,9 @@ func parseWrite(lines []line) *ioctl.Command {
 	}
 	command := &ioctl.Command{}
 	is := func(object, method uint16, attrs ...ioctl.Attr) {
-		command.Object, command.Method, command.Attrs = object, method, attrs
+		command.Object = object
+		command.Method = method
+		command.Attrs = attrs
 	}
 	switch lines[0][2] {
 	case "GET_CONTEXT":
@@ -193,7 +195,9 @@ func parseWrite(lines []line) *ioctl.Command {
 			ioctl.In(abi.AttrCreateSRQType, uint64(0)), ioctl.Ref(abi.AttrCreateSRQEventFD, recordedAsyncFD),
 			out(abi.AttrCreateSRQRespMaxWR, reply[4:8]), out(abi.AttrCreateSRQRespMaxSGE, reply[8:12]))
 	case "CREATE_QP":
-		signalAll, kind, hasSRQ := request[52], request[53], request[54]
+		signalAll := request[52]
+		kind := request[53]
+		hasSRQ := request[54]
 		is(abi.ObjectQP, abi.MethodQPCreate, created(), in(abi.AttrCreateQPUserHandle, request[8:16]),
 			ref(abi.AttrCreateQPPDHandle, 16), ref(abi.AttrCreateQPSendCQHandle, 20), ref(abi.AttrCreateQPRecvCQHandle, 24),
 			in(abi.AttrCreateQPCap, request[32:52]), ioctl.In(abi.AttrCreateQPType, uint64(kind)),

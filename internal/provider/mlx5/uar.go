@@ -64,7 +64,9 @@ func staticRegisters() (total, exclusive uint32) {
 }
 
 func (u *uars) open(device *ioctl.Device, limits *mlx5abi.AllocContextResp) error {
-	u.device, u.limits, u.dynamic = device, limits, limits.TotBFRegs == 0
+	u.device = device
+	u.limits = limits
+	u.dynamic = limits.TotBFRegs == 0
 	if u.dynamic {
 		var err error
 		u.common, err = u.allocPage(mlx5abi.UARNonCached)

@@ -72,13 +72,15 @@ func (cq *completionQueue) decode(wc *abi.WC, c *work.Completion) (retired int, 
 	case q.srq != nil:
 		request, known = q.srq.retire(place)
 	default:
-		if request, known = q.ledger.find(place); !known {
+		request, known = q.ledger.find(place)
+		if !known {
 			break
 		}
 		if status == work.Success && request.op == work.OpRead && q.qp.readFellShort(request.slot) {
 			status = work.BadResponse
 		}
-		if retired = q.ledger.retire(place); status != work.Success {
+		retired = q.ledger.retire(place)
+		if status != work.Success {
 			q.qp.noteFailure()
 		}
 	}

@@ -35,7 +35,9 @@ type ledger struct {
 }
 
 func (l *ledger) init(index, depth uint32) {
-	l.index, l.depth, l.entries = index, depth, make([]entry, 1<<bits.Len32(max(depth, 1)-1))
+	l.index = index
+	l.depth = depth
+	l.entries = make([]entry, 1<<bits.Len32(max(depth, 1)-1))
 }
 
 func (l *ledger) outstanding() int { return int(l.head.Load() - l.tail.Load()) }

@@ -50,7 +50,8 @@ func mapRing(device *ioctl.Device, info rxeabi.MapInfo, count, slotSize int) (ri
 
 func (r *ring) unmap(device *ioctl.Device) error {
 	mem := r.mem
-	if *r = (ring{}); mem == nil {
+	*r = (ring{})
+	if mem == nil {
 		return nil
 	}
 	return device.Munmap(mem)

@@ -66,7 +66,8 @@ func (qp *queuePair) PostBind(request provider.Bind) error {
 
 // nextSend returns the place and the sequence number of the next request.
 func (qp *queuePair) nextSend() (index, sequence uint32) {
-	if index = qp.sendRing.producer(); index == qp.sendRing.consumer() {
+	index = qp.sendRing.producer()
+	if index == qp.sendRing.consumer() {
 		qp.backlog = 0
 	}
 	return index, qp.sends.head.Load()
@@ -102,7 +103,9 @@ func putArguments(wqe *rxeabi.SendWQE, request *work.Send) {
 	default:
 		if dest := request.Dest; dest != nil {
 			ud := abi.At[rxeabi.UD](arguments, 0)
-			ud.RemoteQPN, ud.RemoteQKey, ud.AHNum = dest.QPN, dest.QKey, binary.NativeEndian.Uint32(dest.Route[:])
+			ud.RemoteQPN = dest.QPN
+			ud.RemoteQKey = dest.QKey
+			ud.AHNum = binary.NativeEndian.Uint32(dest.Route[:])
 		}
 	}
 }

@@ -104,7 +104,8 @@ func (srq *sharedQueue) Resize(depth int) error {
 		return err
 	}
 	unmapErr := srq.ring.unmap(device)
-	if srq.ring, srq.lost = mapRing(device, *info, depth, srq.slotSize); srq.lost == nil {
+	srq.ring, srq.lost = mapRing(device, *info, depth, srq.slotSize)
+	if srq.lost == nil {
 		srq.grow(depth)
 	}
 	return errors.Join(srq.lost, unmapErr)

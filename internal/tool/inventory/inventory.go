@@ -83,7 +83,8 @@ func List() ([]Device, error) {
 			Name: d.Name, Driver: d.Driver, Supported: d.Supported, Node: d.Node, Protocol: d.Protocol,
 			Firmware: d.Firmware, GUID: formatGUID(d.NodeGUID), Note: notes[d.Driver], Ports: []Port{},
 		}
-		if device.Err = device.query(d.Ports); device.Err != nil {
+		device.Err = device.query(d.Ports)
+		if device.Err != nil {
 			device.Error = device.Err.Error()
 		}
 	}

@@ -129,7 +129,10 @@ func readPort(conn *nldev.Conn, d nldev.Device, number int) Port {
 	}
 	if words, ok := p.Counters["port_xmit_data"]; ok {
 		p.txBytes, p.rxBytes = 4*words, 4*p.Counters["port_rcv_data"]
-	} else if p.Interface = readText(dir, "../../parent"); p.Interface != "" {
+		return p
+	}
+	p.Interface = readText(dir, "../../parent")
+	if p.Interface != "" {
 		p.txBytes = readNumber("/sys/class/net", p.Interface, "statistics/tx_bytes")
 		p.rxBytes = readNumber("/sys/class/net", p.Interface, "statistics/rx_bytes")
 	}
@@ -197,7 +200,9 @@ func owners(device string, objects []nldev.Object) []Owner {
 	var all []Owner
 	for _, pid := range slices.Sorted(maps.Keys(byPID)) {
 		o := byPID[pid]
-		o.Device, o.PID, o.Command = device, max(pid, 0), "[kernel]"
+		o.Device = device
+		o.PID = max(pid, 0)
+		o.Command = "[kernel]"
 		if pid != 0 {
 			o.Command = cmp.Or(readText("/proc", strconv.Itoa(pid), "comm"), "[unknown]")
 		}

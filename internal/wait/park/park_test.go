@@ -11,20 +11,15 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
-)
 
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
+	"github.com/goverbs/goverbs/internal/testkit/check"
+)
 
 func newFile(t *testing.T, fd int) *File {
 	t.Helper()
 	f, err := New(fd, t.Name())
-	check(t, err)
-	t.Cleanup(func() { check(t, f.Close()) })
+	check.OK(t, err)
+	t.Cleanup(func() { check.OK(t, f.Close()) })
 	return f
 }
 
@@ -32,7 +27,7 @@ func newFile(t *testing.T, fd int) *File {
 func newCounter(t *testing.T) (f *File, raise func()) {
 	t.Helper()
 	fd, err := unix.Eventfd(0, unix.EFD_SEMAPHORE|unix.EFD_CLOEXEC)
-	check(t, err)
+	check.OK(t, err)
 	one := []byte{1, 0, 0, 0, 0, 0, 0, 0}
 	return newFile(t, fd), func() { _, _ = unix.Write(fd, one) }
 }
@@ -74,12 +69,12 @@ func TestAContextEndsOnlyItsOwnWait(t *testing.T) {
 
 	earlier, cancel := context.WithCancel(t.Context())
 	raise()
-	check(t, readEvent(earlier, f))
+	check.OK(t, readEvent(earlier, f))
 	time.AfterFunc(time.Millisecond, func() {
 		cancel()
 		time.AfterFunc(5*time.Millisecond, raise)
 	})
-	check(t, readEvent(context.Background(), f))
+	check.OK(t, readEvent(context.Background(), f))
 }
 
 func TestAReaderThatWaitsForItsTurnCanGiveUp(t *testing.T) {
@@ -95,7 +90,7 @@ func TestAReaderThatWaitsForItsTurnCanGiveUp(t *testing.T) {
 		t.Errorf("got %v", err)
 	}
 	raise()
-	check(t, <-first)
+	check.OK(t, <-first)
 }
 
 func TestCloseWakesEveryReader(t *testing.T) {
@@ -109,7 +104,7 @@ func TestCloseWakesEveryReader(t *testing.T) {
 		})
 	}
 	time.Sleep(time.Millisecond)
-	check(t, f.Close())
+	check.OK(t, f.Close())
 	group.Wait()
 	if err := f.Control(func(uintptr) { t.Error("it used a closed descriptor") }); !errors.Is(err, net.ErrClosed) {
 		t.Errorf("got %v", err)
@@ -120,7 +115,7 @@ func TestCloseWakesEveryReader(t *testing.T) {
 // file of a removed card does.
 func TestAFailedFileKeepsGivingItsOwnError(t *testing.T) {
 	var pipe [2]int
-	check(t, unix.Pipe2(pipe[:], unix.O_CLOEXEC))
+	check.OK(t, unix.Pipe2(pipe[:], unix.O_CLOEXEC))
 	f := newFile(t, pipe[1])
 	page := make([]byte, 4096)
 	var result error
@@ -130,8 +125,8 @@ func TestAFailedFileKeepsGivingItsOwnError(t *testing.T) {
 		}
 		return !errors.Is(result, unix.EAGAIN)
 	}
-	check(t, f.Control(func(fd uintptr) { write(fd) }))
-	check(t, unix.Close(pipe[0]))
+	check.OK(t, f.Control(func(fd uintptr) { write(fd) }))
+	check.OK(t, unix.Close(pipe[0]))
 	for range 3 {
 		time.Sleep(time.Millisecond) // the poller notices meanwhile
 		if err := f.Until(t.Context(), write); err != nil || !errors.Is(result, unix.EPIPE) {
@@ -144,9 +139,9 @@ func TestAFailedFileKeepsGivingItsOwnError(t *testing.T) {
 func newTicker(t *testing.T, period time.Duration) *File {
 	t.Helper()
 	fd, err := unix.TimerfdCreate(unix.CLOCK_MONOTONIC, unix.TFD_CLOEXEC)
-	check(t, err)
+	check.OK(t, err)
 	every := unix.NsecToTimespec(int64(period))
-	check(t, unix.TimerfdSettime(fd, 0, &unix.ItimerSpec{Interval: every, Value: every}, nil))
+	check.OK(t, unix.TimerfdSettime(fd, 0, &unix.ItimerSpec{Interval: every, Value: every}, nil))
 	return newFile(t, fd)
 }
 
@@ -156,8 +151,9 @@ func TestAGoroutineThatARawReadWokeIsStillPreempted(t *testing.T) {
 	for range 3 {
 		for rawInARow := 0; rawInARow < 3; {
 			until := rawUntil.Load()
-			check(t, readEvent(t.Context(), f))
-			if rawInARow++; time.Since(epoch) >= time.Duration(until) {
+			check.OK(t, readEvent(t.Context(), f))
+			rawInARow++
+			if time.Since(epoch) >= time.Duration(until) {
 				rawInARow = 0
 			}
 		}
@@ -175,7 +171,7 @@ func TestWaitingAllocatesNothing(t *testing.T) {
 	f, event := newTicker(t, 200*time.Microsecond), make([]byte, 8)
 	if n := testing.AllocsPerRun(200, func() {
 		_, err := f.Read(t.Context(), event)
-		check(t, err)
+		check.OK(t, err)
 	}); n != 0 {
 		t.Errorf("%v allocations for each wait", n)
 	}

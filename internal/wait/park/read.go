@@ -55,7 +55,8 @@ func noteEvent(now time.Duration) {
 	alarm.Lock()
 	defer alarm.Unlock()
 	lone := now-alarm.lastEvent > 2*rawPeriod
-	if alarm.lastEvent = now; lone {
+	alarm.lastEvent = now
+	if lone {
 		return
 	}
 	if alarm.timer == nil {

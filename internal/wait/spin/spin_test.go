@@ -57,7 +57,8 @@ func TestHoldNeverKeepsTheLastProcessor(t *testing.T) {
 	go ran.Store(true)
 	// Preemption would come only after 10 ms, and so after millions of polls.
 	polls := 0
-	if w.Until(func() bool { polls++; return ran.Load() }); polls > 100_000 {
+	w.Until(func() bool { polls++; return ran.Load() })
+	if polls > 100_000 {
 		t.Errorf("the other goroutine ran only after %d polls", polls)
 	}
 }

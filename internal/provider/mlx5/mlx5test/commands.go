@@ -36,8 +36,8 @@ func input[T any](c command, id uint16) (value T) {
 
 func output[T any](c command, id uint16, value T) { copy(c.data(id), abi.Bytes(&value)) }
 
-// ask runs a command of the write interface.
-func ask[Request, Reply any](c command, run func(Request) (Reply, error)) error {
+// serve runs a command of the write interface.
+func serve[Request, Reply any](c command, run func(Request) (Reply, error)) error {
 	var request Request
 	var reply Reply
 	if len(c.data(abi.AttrCoreIn)) < len(abi.Bytes(&request)) || len(c.data(abi.AttrCoreOut)) < len(abi.Bytes(&reply)) {
@@ -50,9 +50,9 @@ func ask[Request, Reply any](c command, run func(Request) (Reply, error)) error 
 	return err
 }
 
-// tell is ask for a command that has no reply.
-func tell[Request any](c command, run func(Request) error) error {
-	return ask(c, func(request Request) (struct{}, error) { return struct{}{}, run(request) })
+// serveNoReply is serve for a command that has no reply.
+func serveNoReply[Request any](c command, run func(Request) error) error {
+	return serve(c, func(request Request) (struct{}, error) { return struct{}{}, run(request) })
 }
 
 func (c *context) Ioctl(raw *ioctl.Command) error {
@@ -121,36 +121,36 @@ func (c *context) runMethod(cmd command) error {
 func (c *context) runWrite(cmd command) error {
 	switch input[uint64](cmd, abi.AttrWriteCmd) {
 	case abi.CmdQueryDevice:
-		return ask(cmd, func(abi.ResponseOnly) (abi.QueryDeviceResp, error) { return deviceLimits, nil })
+		return serve(cmd, func(abi.ResponseOnly) (abi.QueryDeviceResp, error) { return deviceLimits, nil })
 	case abi.CmdAllocPD:
 		if len(cmd.data(abi.AttrUHWOut)) < 4 {
 			return unix.EFAULT
 		}
-		return ask(cmd, func(abi.ResponseOnly) (uint32, error) { return c.add(&pd{}), nil })
+		return serve(cmd, func(abi.ResponseOnly) (uint32, error) { return c.add(&pd{}), nil })
 	case abi.CmdRegMR:
-		return ask(cmd, c.regMR)
+		return serve(cmd, c.regMR)
 	case abi.CmdReregMR:
-		return ask(cmd, c.reregMR)
+		return serve(cmd, c.reregMR)
 	case abi.CmdCreateCompChannel:
-		return ask(cmd, c.createChannel)
+		return serve(cmd, c.createChannel)
 	case abi.CmdResizeCQ:
-		return ask(cmd, func(request abi.ResizeCQ) (abi.ResizeCQResp, error) { return c.resizeCQ(cmd, request) })
+		return serve(cmd, func(request abi.ResizeCQ) (abi.ResizeCQResp, error) { return c.resizeCQ(cmd, request) })
 	case abi.CmdCreateAH:
-		return ask(cmd, func(request abi.CreateAH) (uint32, error) { return c.createAH(cmd, request) })
+		return serve(cmd, func(request abi.CreateAH) (uint32, error) { return c.createAH(cmd, request) })
 	case abi.CmdModifyQP:
-		return tell(cmd, c.modifyQP)
+		return serveNoReply(cmd, c.modifyQP)
 	case abi.CmdQueryQP:
-		return ask(cmd, c.queryQP)
+		return serve(cmd, c.queryQP)
 	case abi.CmdModifySRQ:
-		return tell(cmd, c.modifySRQ)
+		return serveNoReply(cmd, c.modifySRQ)
 	case abi.CmdQuerySRQ:
-		return ask(cmd, c.querySRQ)
+		return serve(cmd, c.querySRQ)
 	case abi.CmdAttachMcast:
-		return tell(cmd, func(request abi.Mcast) error { return c.setMember(request, true) })
+		return serveNoReply(cmd, func(request abi.Mcast) error { return c.setMember(request, true) })
 	case abi.CmdDetachMcast:
-		return tell(cmd, func(request abi.Mcast) error { return c.setMember(request, false) })
+		return serveNoReply(cmd, func(request abi.Mcast) error { return c.setMember(request, false) })
 	case abi.CmdFlagExtended | abi.ExCmdCreateFlow:
-		return ask(cmd, func(request abi.CreateFlow) (abi.CreateFlowResp, error) { return c.createFlow(cmd, request) })
+		return serve(cmd, func(request abi.CreateFlow) (abi.CreateFlowResp, error) { return c.createFlow(cmd, request) })
 	}
 	return unix.EOPNOTSUPP
 }
@@ -170,7 +170,9 @@ func (c *Card) port() abi.QueryPortResp {
 		ActiveWidth: 2, ActiveSpeed: 32, LinkLayer: ethernet, Flags: abi.QPFGRHRequired,
 	}
 	if c.config.InfiniBand {
-		port.LinkLayer, port.Flags, port.LID = infiniBand, 0, lid
+		port.LinkLayer = infiniBand
+		port.Flags = 0
+		port.LID = lid
 	}
 	return port
 }

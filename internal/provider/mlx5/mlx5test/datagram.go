@@ -99,7 +99,10 @@ func (c *Card) routingHeader(address *mlx5abi.AV) (header []byte, present bool) 
 		return header, address.GRHGIDFl.Get()&mlx5abi.AVHasGRH != 0
 	}
 	ip := header[20:]
-	ip[0], ip[1], ip[8], ip[9] = 0x45, address.TClass, address.HopLimit, unix.IPPROTO_UDP
+	ip[0] = 0x45
+	ip[1] = address.TClass
+	ip[8] = address.HopLimit
+	ip[9] = unix.IPPROTO_UDP
 	copy(ip[12:], source[12:])
 	copy(ip[16:], address.RGID[12:])
 	binary.BigEndian.PutUint16(ip[10:], checksum(ip))

@@ -75,7 +75,9 @@ func parseFrame(frame []byte) headers {
 	ethernet := abi.EthFilter{DstMAC: [6]byte(frame), SrcMAC: [6]byte(frame[6:]), EtherType: [2]byte(frame[12:])}
 	packet := frame[ethernetSize:]
 	if binary.BigEndian.Uint16(ethernet.EtherType[:]) == unix.ETH_P_8021Q {
-		ethernet.VLANTag, ethernet.EtherType, packet = [2]byte(packet), [2]byte(packet[2:]), packet[4:]
+		ethernet.VLANTag = [2]byte(packet)
+		ethernet.EtherType = [2]byte(packet[2:])
+		packet = packet[4:]
 	}
 	found.filters[abi.FlowSpecEth] = abi.Bytes(&ethernet)
 	if binary.BigEndian.Uint16(ethernet.EtherType[:]) != unix.ETH_P_IP || len(packet) < ipSize {

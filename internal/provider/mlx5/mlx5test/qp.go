@@ -219,7 +219,11 @@ func (c *context) modifyQP(request abi.ModifyQP) error {
 	setIf(mask&attrDestQPN, &attr.DestQPNum, request.DestQPNum)
 	switch {
 	case to == abi.QPSReset:
-		q.attr, q.sendNext, q.sendEnd, q.recvNext, q.giveUp = abi.QueryQPResp{}, 0, 0, 0, time.Time{}
+		q.attr = abi.QueryQPResp{}
+		q.sendNext = 0
+		q.sendEnd = 0
+		q.recvNext = 0
+		q.giveUp = time.Time{}
 	case to == abi.QPSErr:
 		q.fail()
 	case attr.QPState == abi.QPSReset && q.record.load(mlx5abi.RecordSend)|q.record.load(mlx5abi.RecordRecv) != 0:

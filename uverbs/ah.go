@@ -4,6 +4,7 @@ import (
 	"fmt"
 
 	"github.com/goverbs/goverbs/internal/kernel/abi"
+	"github.com/goverbs/goverbs/internal/provider/route"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
@@ -11,7 +12,7 @@ import (
 // queue pairs.
 type AH struct {
 	life  lifetime
-	route [48]byte
+	route route.Route
 }
 
 // CreateAH resolves a path. Get one from [Context.PathTo] or [Context.ReplyPath].
@@ -21,13 +22,13 @@ func (pd *PD) CreateAH(path Path) (*AH, error) {
 		if err := path.check(c); err != nil {
 			return err
 		}
-		handle, route, err := c.driver.CreateAH(pd.handle, path.ahAttr(), c.ports[path.Port-1].Ethernet)
+		handle, encoded, err := c.driver.CreateAH(pd.handle, path.ahAttr(), c.ports[path.Port-1].Ethernet)
 		if path.isRoutingFailure(err) {
 			return fmt.Errorf("%s: %w", noRoute(path.source(c), path.GID), err)
 		} else if err != nil {
 			return err
 		}
-		ah.route = route
+		ah.route = encoded
 		ah.life.rank, ah.life.release = rankOther, c.destroyer("an address handle", abi.ObjectAH, handle)
 		ah.life.dependOn(&pd.life)
 		return nil

@@ -43,6 +43,9 @@ func (c *Context) openChannel() (int, *park.File, error) {
 		return 0, nil, err
 	}
 	file, err := park.New(fd, "uverbs-completions")
+	if err == nil && c.driver.Features().RawEventReads {
+		file.UseRawReads()
+	}
 	return fd, file, err
 }
 

@@ -22,6 +22,10 @@ func TestQueries(t *testing.T) {
 	if !slices.Contains(check.Must(uverbs.Devices()), device) || device.Name != a.Name || !device.Supported || device.NodeGUID == 0 {
 		t.Errorf("the device is %+v", device)
 	}
+	if onPCI := device.Driver != "rxe"; (device.PCIAddress != "") != onPCI || !onPCI && device.NUMANode != -1 {
+		t.Errorf("the device is at %q, on node %d", device.PCIAddress, device.NUMANode)
+	}
+	check.OK(t, uverbs.Probe(a.Name))
 	if attr := c.Attr(); attr.MaxSGE < 1 || attr.MaxQPDepth < 1024 || attr.CompletionVectors < 1 {
 		t.Errorf("the limits are %+v", attr)
 	}

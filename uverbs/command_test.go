@@ -37,6 +37,9 @@ func (k *infiniBandMask) Ioctl(cmd *ioctl.Command) error {
 	switch {
 	case legacy == abi.CmdModifyQP, legacy == abi.CmdCreateAH:
 		k.kept = append(k.kept, cmd)
+		if reply := cmd.Attr(abi.AttrUHWOut); reply != nil {
+			reply.Data[0] = 1 // the address handle's number
+		}
 		return nil
 	case cmd.Object == abi.ObjectMR && cmd.Method == abi.MethodRegDMABufMR:
 		k.kept = append(k.kept, cmd)

@@ -30,7 +30,7 @@ type Endpoint struct {
 // PSN. Change the PSN, or lower the MTU or ReadDepth, before using it if a
 // peer's protocol fixes them.
 func (qp *QP) Endpoint(address Address) Endpoint {
-	attr := &qp.pd.context.attr
+	attr := &qp.context.attr
 	return Endpoint{
 		QPN: qp.Number(), PSN: qp.psn, GID: address.GID, LID: address.LID, MTU: address.MTU,
 		ReadDepth: uint8(min(attr.MaxInitiatorDepth, attr.MaxResponderResources, math.MaxUint8)),
@@ -90,7 +90,7 @@ func (qp *QP) Connect(local, peer Endpoint, config ConnectConfig) error {
 }
 
 func (qp *QP) connectAttr(local, peer Endpoint, config *ConnectConfig) (QPAttr, error) {
-	c := qp.pd.context
+	c := qp.context
 	if err := cmp.Or(inRange("Retries", max(config.Retries, 0), 0, 7), inRange("RNRRetries", max(config.RNRRetries, 0), 0, 7)); err != nil {
 		return QPAttr{}, qp.failure("connect", err)
 	}
@@ -107,7 +107,7 @@ func (qp *QP) connectAttr(local, peer Endpoint, config *ConnectConfig) (QPAttr, 
 		attr.Access &^= RemoteAtomic
 	}
 	switch qp.config.Type {
-	case RC:
+	case RC, XRC, XRCTarget:
 	case UC:
 		attr.Access &= RemoteWrite
 	default:

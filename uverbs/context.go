@@ -21,6 +21,8 @@ type Context struct {
 	ports   []Port // as they were at opening, for what doesn't change
 	events  *eventPump
 	unwatch func()
+
+	closingQPs closingQPs
 }
 
 // DeviceAttr holds a device's identity and limits.
@@ -43,6 +45,15 @@ type DeviceAttr struct {
 	MaxResponderResources int // reads and atomics that a QP may be serving
 	CompletionVectors     int
 	Atomics               bool
+	XRC                   bool
+	// Drain is set if queue pairs have the SQD state.
+	Drain bool
+	// WindowBounds is set if a memory window's key opens only the window's
+	// range. Without it, the key opens the whole region.
+	WindowBounds bool
+	// ExactStatuses is set if each failure has the status that the InfiniBand
+	// specification gives it.
+	ExactStatuses bool
 }
 
 // Open opens the named device or, for "", the one that [Choose] finds with no
@@ -77,7 +88,7 @@ func openForQueries(device Device) (*Context, error) {
 		return nil, c.failure("open", err)
 	}
 	c.kernel = &ioctl.Device{Kernel: node, Driver: device.driverID}
-	if c.driver, err = drivers[device.driverID](c.kernel); err != nil {
+	if c.driver, err = drivers[device.driverID].open(c.kernel); err != nil {
 		return nil, errors.Join(c.failure("create a context", err), node.Close())
 	}
 	c.life.release = c.release
@@ -94,7 +105,12 @@ func (c *Context) describe() error {
 	}
 	c.attr = newDeviceAttr(&raw)
 	c.attr.CompletionVectors = c.kernel.CompVectors
-	if !c.driver.Windows() {
+	features := c.driver.Features()
+	c.attr.XRC = features.XRC && raw.DeviceCapFlags&abi.DeviceXRC != 0
+	c.attr.Drain = features.Drain
+	c.attr.WindowBounds = features.WindowBounds
+	c.attr.ExactStatuses = features.ExactStatuses
+	if !features.Windows {
 		c.attr.MaxMW = 0
 	}
 	c.device.Ports = int(raw.PhysPortCnt)
@@ -132,14 +148,14 @@ func (c *Context) listen() (err error) {
 	if c.device.standIn == nil {
 		// Without inotify the device works all the same, and only its removal
 		// has to wait for Close.
-		c.unwatch, _ = nodewatch.Watch(c.device.Node, c.removed)
+		c.unwatch, _ = nodewatch.Watch(c.device.Node, func() { c.removed(ErrDeviceRemoved) })
 	}
 	return nil
 }
 
 // removed lets go of the kernel's objects, which the removal is waiting for.
-func (c *Context) removed() {
-	_ = c.life.end(ErrDeviceRemoved) // there is nobody to tell, and nothing to do about it
+func (c *Context) removed(cause error) {
+	_ = c.life.end(cause) // there is nobody to tell, and nothing to do about it
 }
 
 func (c *Context) release(cause error) error {

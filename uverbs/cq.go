@@ -289,5 +289,5 @@ func (cq *CQ) resizeLocked(entries int) error {
 	return err
 }
 
-// Close closes the CQ and the queue pairs that use it.
+// Close closes the CQ, and the queue pairs and XRC SRQs that use it.
 func (cq *CQ) Close() error { return cq.life.close() }

@@ -28,6 +28,8 @@ type Device struct {
 	PCIAddress string
 	// NUMANode is the node that the card is attached to, or -1 if none is known.
 	NUMANode int
+	// Note is what the device's owner should know about its provider, if anything.
+	Note string
 
 	driverID   uint32
 	nodeNumber uint64
@@ -75,7 +77,8 @@ func kernelDevices() ([]Device, error) {
 
 func (d *Device) setDriver(id uint32) {
 	d.driverID, d.Driver = id, driverName(id)
-	_, d.Supported = drivers[id]
+	driver, supported := drivers[id]
+	d.Supported, d.Note = supported, driver.note
 }
 
 // devicesNamed returns the device of that name or, for "", all. It never

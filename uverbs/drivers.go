@@ -10,9 +10,12 @@ import (
 )
 
 // drivers has the providers, by the kernel's driver id.
-var drivers = map[uint32]provider.Open{
-	abi.DriverMLX5: mlx5.Open,
-	abi.DriverRXE:  rxe.Open,
+var drivers = map[uint32]struct {
+	open provider.Open
+	note string // for Device.Note
+}{
+	abi.DriverMLX5: {mlx5.Open, "the mlx5 provider is checked against libmlx5 and has not run on a card: check yours with `rpctool selftest`"},
+	abi.DriverRXE:  {open: rxe.Open},
 }
 
 var driverNames = [...]string{

@@ -15,10 +15,17 @@ var (
 	// ErrNoDevice means that no device, port or GID fits what was asked for.
 	ErrNoDevice = errors.New("no usable RDMA device")
 	// ErrDeviceRemoved is what every object of a Context returns once its
-	// device is gone. Its memory stays mapped until it is closed.
+	// device is gone or has had a fatal error. Its memory stays mapped until it
+	// is closed. A device that comes back has to be opened again.
 	ErrDeviceRemoved = errors.New("the RDMA device was removed")
 	// ErrState is matched when a queue pair's state forbids a post.
 	ErrState = errors.New("wrong queue pair state")
+)
+
+var (
+	// The kernel reports a card's removal and its failure by the same event.
+	errDeviceFatal   = fmt.Errorf("%w, or had a fatal error: see the kernel log", ErrDeviceRemoved)
+	errUnknownMethod = fmt.Errorf("%w by this kernel or driver", errors.ErrUnsupported)
 )
 
 // failure words the error of an operation on the device, or returns nil.
@@ -26,10 +33,26 @@ func (c *Context) failure(operation string, err error) error {
 	if err == nil {
 		return nil
 	}
-	if errors.Is(err, unix.EPROTONOSUPPORT) { // the kernel's word for an unknown method
-		err = fmt.Errorf("%w by this kernel or driver (%w)", errors.ErrUnsupported, err)
+	switch {
+	case errors.Is(err, unix.EPROTONOSUPPORT), errors.Is(err, unix.ENOTTY): // an unknown method, and no ioctls at all
+		err = fmt.Errorf("%w (%w)", errUnknownMethod, err)
+	case errors.Is(err, unix.EIO) && !errors.Is(err, ErrDeviceRemoved) && c.isGone():
+		err = fmt.Errorf("%w (%w)", errDeviceFatal, err)
 	}
 	return fmt.Errorf("uverbs: %s on %s: %w", operation, c.device.Name, err)
+}
+
+// isGone tells the EIO of a removed card, which may come before its event, from
+// that of one failed command.
+func (c *Context) isGone() bool {
+	if c.kernel == nil {
+		return false
+	}
+	err := use(func() error {
+		_, err := c.kernel.QueryPort(1)
+		return err
+	}, &c.life)
+	return errors.Is(err, unix.EIO) || errors.Is(err, ErrDeviceRemoved)
 }
 
 // invalid is an argument that was refused before the kernel saw it. It matches

@@ -70,8 +70,8 @@ func (e Event) String() string {
 const maxQueuedEvents = 1024
 
 // NextEvent waits for the next asynchronous event. The latest 1024 are kept,
-// and none needs acknowledging. Once the device is gone, it fails with
-// [ErrDeviceRemoved].
+// and none needs acknowledging. Once the device is gone, or after
+// EventDeviceFatal, it fails with [ErrDeviceRemoved].
 func (c *Context) NextEvent(ctx context.Context) (Event, error) {
 	select {
 	case event, ok := <-c.events.queue:
@@ -96,7 +96,7 @@ type eventPump struct {
 	subjects map[uint64]Event // by user handle; those are never reused
 }
 
-func startEventPump(fd int, removed func()) (*eventPump, error) {
+func startEventPump(fd int, removed func(cause error)) (*eventPump, error) {
 	file, err := park.New(fd, "uverbs-events")
 	if err != nil {
 		return nil, err
@@ -105,8 +105,11 @@ func startEventPump(fd int, removed func()) (*eventPump, error) {
 	go func() {
 		err := p.run()
 		close(p.done)
-		if !errors.Is(err, net.ErrClosed) { // EIO, from a driver that disassociates
-			removed()
+		switch {
+		case errors.Is(err, errDeviceFatal):
+			removed(err)
+		case !errors.Is(err, net.ErrClosed): // EIO, from a driver that disassociates
+			removed(ErrDeviceRemoved)
 		}
 	}()
 	return p, nil
@@ -134,6 +137,10 @@ func (p *eventPump) run() error {
 			}
 		}
 		p.queue <- event // can't block: this is the only sender
+		// A card that has failed completes nothing more, not even with a flush.
+		if event.Type == EventDeviceFatal {
+			return errDeviceFatal
+		}
 	}
 }
 

@@ -40,7 +40,7 @@ type Flow struct{ life lifetime }
 // CreateFlow steers the frames that match to a raw packet queue pair. It needs
 // CAP_NET_RAW.
 func (qp *QP) CreateFlow(rule FlowRule) (*Flow, error) {
-	c, flow := qp.pd.context, &Flow{}
+	c, flow := qp.context, &Flow{}
 	rule.Port = cmp.Or(rule.Port, 1)
 	err := use(func() error {
 		steerer, ok := c.driver.(provider.Steerer)

@@ -119,7 +119,7 @@ func (l *lifetime) end(cause error) error {
 	}
 	if !l.released {
 		err := l.release(cause)
-		if errors.Is(err, errStillInUse) {
+		if errors.Is(err, errStillInUse) && errors.Is(cause, net.ErrClosed) {
 			l.refuse(nil)
 			return err
 		}

@@ -16,7 +16,7 @@ func (qp *QP) Modify(attr QPAttr, mask AttrMask) error {
 }
 
 func (qp *QP) modifyLocked(attr QPAttr, mask AttrMask) error {
-	c, wanted := qp.pd.context, attr.State
+	c, wanted := qp.context, attr.State
 	check := func() *TransitionError {
 		attr.State = wanted
 		if mask&AttrState == 0 {
@@ -56,7 +56,7 @@ func (qp *QP) modifyLocked(attr QPAttr, mask AttrMask) error {
 func (qp *QP) applyLocked(attr *QPAttr, mask AttrMask) error {
 	var datagramMTU MTU
 	if qp.config.Type == UD && mask&AttrPort != 0 {
-		port, err := qp.pd.context.Port(attr.Port)
+		port, err := qp.context.Port(attr.Port)
 		if err != nil {
 			return err
 		}
@@ -68,7 +68,7 @@ func (qp *QP) applyLocked(attr *QPAttr, mask AttrMask) error {
 		return err
 	}
 	if reset {
-		qp.giveBackRoom(qp.driver.Clear())
+		qp.noteDroppedLocked(qp.driver.Clear())
 	}
 	if datagramMTU != 0 { // rxe drops a longer one and reports success
 		qp.rules.maxLength = uint64(datagramMTU)
@@ -79,10 +79,10 @@ func (qp *QP) applyLocked(attr *QPAttr, mask AttrMask) error {
 
 // refreshStateLocked reports whether the device has changed the state by itself.
 func (qp *QP) refreshStateLocked() bool {
-	if qp.state < StateRTR {
+	if qp.state < StateRTR && qp.config.Type != XRCTarget { // another process may move a target
 		return false
 	}
-	now, err := qp.pd.context.kernel.QueryQP(qp.driver.Handle(), abi.QPState)
+	now, err := qp.context.kernel.QueryQP(qp.driver.Handle(), abi.QPState)
 	if err != nil || QPState(now.QPState) == qp.state {
 		return false
 	}
@@ -95,7 +95,7 @@ func (qp *QP) refreshStateLocked() bool {
 func (qp *QP) Query() (QPAttr, error) {
 	var raw abi.QueryQPResp
 	err := use(func() (err error) {
-		raw, err = qp.pd.context.kernel.QueryQP(qp.driver.Handle(), uint32(AttrDestQPN<<1-1))
+		raw, err = qp.context.kernel.QueryQP(qp.driver.Handle(), uint32(AttrDestQPN<<1-1))
 		return err
 	}, &qp.life)
 	if err != nil {

@@ -88,7 +88,13 @@ func TestModifySeesThatTheDeviceFailedTheQP(t *testing.T) {
 
 func TestDrainedSendQueueHoldsRequests(t *testing.T) {
 	a, b := newPair(t, uverbs.QPConfig{})
-	check.OK(t, a.qp.Modify(uverbs.QPAttr{State: uverbs.StateSQD, NotifyDrained: true}, uverbs.AttrState|uverbs.AttrNotifyDrained))
+	err := a.qp.Modify(uverbs.QPAttr{State: uverbs.StateSQD, NotifyDrained: true}, uverbs.AttrState|uverbs.AttrNotifyDrained)
+	if !a.context.Attr().Drain {
+		check.Is(t, err, errors.ErrUnsupported, "drain")
+		check.OK(t, deliver(a, b, "unharmed"))
+		return
+	}
+	check.OK(t, err)
 	if event := a.nextEvent(uverbs.EventSQDrained); event.QP != a.qp {
 		t.Errorf("got %+v", event)
 	}

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/goverbs/goverbs/internal/kernel/abi"
+	"github.com/goverbs/goverbs/internal/kernel/mappings"
 	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
@@ -104,7 +105,7 @@ func (pd *PD) registerMemory(mem []byte, iova uint64, access Access, free func()
 		return free()
 	}
 	if err := mr.create(start, access, pd.context.kernel.RegMR); err != nil {
-		err = explainRegistration(err, locked, access)
+		err = explainRegistration(err, mem, locked, access)
 		return nil, errors.Join(pd.context.failure(fmt.Sprintf("register %d bytes", len(mem)), err), free())
 	}
 	return mr, nil
@@ -151,14 +152,14 @@ func (mr *MR) create(start uint64, access Access, register func(abi.RegMR) (abi.
 	}, &pd.life)
 }
 
-func explainRegistration(err error, need uint64, access Access) error {
+func explainRegistration(err error, mem []byte, need uint64, access Access) error {
 	var refused invalid
 	switch {
 	case errors.As(err, &refused):
 	case access&OnDemand != 0 && errors.Is(err, unix.EINVAL): // rxe on 6.1
 		return fmt.Errorf("on-demand paging: %w (%w)", errors.ErrUnsupported, err)
 	case errors.Is(err, unix.EFAULT):
-		return fmt.Errorf("%w: the memory isn't all mapped, or is read-only and write access was asked for", err)
+		return fmt.Errorf("%w: %s", err, mappings.WhyNotPinned(abi.Address(mem), uint64(len(mem)), access&(LocalWrite|WindowBind) != 0))
 	case errors.Is(err, unix.ENOMEM), errors.Is(err, unix.EPERM):
 		return explainMemlock(err, need)
 	}
@@ -243,11 +244,14 @@ func (mr *MR) SetAccess(access Access) error {
 		} else {
 			mr.watch()
 		}
+		if errors.Is(err, unix.EFAULT) {
+			return explainRegistration(err, mr.Bytes(), 0, access)
+		}
 		return err
 	}, &mr.life))
 }
 
 // Close deregisters the memory, and unmaps it if it came from Alloc. A request
-// that still names it fails its queue pair. While a window is bound to the
-// region, Close fails and the region stays open.
+// that still names it fails its queue pair. Revoke its windows first: while
+// one is bound, Soft-RoCE refuses and the region stays open.
 func (mr *MR) Close() error { return mr.life.close() }

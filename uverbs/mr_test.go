@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math"
 	"os"
+	"path/filepath"
 	"runtime"
 	"strconv"
 	"syscall"
@@ -85,6 +86,51 @@ func TestRefusedRegistrations(t *testing.T) {
 	check.Is(t, err, syscall.EFAULT, "read-only")
 }
 
+func TestRefusedFileMappingsNameTheirKind(t *testing.T) {
+	const size = 1 << 16
+	a, _ := newEnds(t)
+	file := check.Must(os.Create(filepath.Join(t.TempDir(), "weights")))
+	defer file.Close()
+	check.OK(t, file.Truncate(size))
+	register := func(length, protection, sharing int, access uverbs.Access) error {
+		mem := check.Must(syscall.Mmap(int(file.Fd()), 0, length, protection, sharing))
+		defer func() { check.OK(t, syscall.Munmap(mem)) }()
+		mr, err := a.pd.Register(mem, access)
+		if err != nil {
+			return err
+		}
+		return mr.Close()
+	}
+	const readWrite = syscall.PROT_READ | syscall.PROT_WRITE
+	if err := register(size, syscall.PROT_READ, syscall.MAP_SHARED, uverbs.RemoteRead); err != nil { // as on 6.1
+		check.Is(t, err, syscall.EFAULT, "read-only shared mapping", "weights", "PROT_WRITE", "MAP_PRIVATE")
+	}
+	check.OK(t, register(size, readWrite, syscall.MAP_SHARED, uverbs.RemoteRead))
+	check.OK(t, register(size, syscall.PROT_READ, syscall.MAP_PRIVATE, uverbs.RemoteRead))
+	check.Is(t, register(size, syscall.PROT_READ, syscall.MAP_SHARED, uverbs.LocalWrite), syscall.EFAULT, "is read-only")
+	check.Is(t, register(2*size, readWrite, syscall.MAP_SHARED, uverbs.LocalWrite), syscall.EFAULT, "past the end of the file")
+}
+
+// ringsOverMemlock asks for queues whose rings, if they are locked, pass the limit.
+var ringsOverMemlock = testenv.NewRole("rings-over-memlock", func(args []string) error {
+	e := openEnd(uverbs.Selector{Device: args[0]})
+	_, cqErr := e.context.CreateCQ(uverbs.CQConfig{Entries: 1 << 13})
+	_, qpErr := e.pd.CreateQP(uverbs.QPConfig{SendCQ: e.cq, SendDepth: 1 << 12})
+	_, srqErr := e.pd.CreateSRQ(uverbs.SRQConfig{Depth: 1 << 13})
+	for _, err := range []error{cqErr, qpErr, srqErr, e.cq.Resize(1 << 13)} {
+		refusal, refused := errors.AsType[*uverbs.MemlockError](err)
+		if refused != (e.context.Device().Driver == "mlx5") || refused && refusal.Need+refusal.Locked <= refusal.Limit {
+			return fmt.Errorf("got %w", err)
+		}
+	}
+	return e.context.Close()
+})
+
+func TestRingsOverTheLimitGiveAMemlockError(t *testing.T) {
+	device, _ := testenv.Devices()
+	testenv.Run(t, testenv.Command{Role: ringsOverMemlock, Args: []string{device.Name}, NonRoot: true, Memlock: 256 << 10})
+}
+
 var overMemlock = testenv.NewRole("over-memlock", func(args []string) error {
 	pd := check.Must(check.Must(uverbs.Open(args[0])).AllocPD())
 	size := check.Must(strconv.Atoi(args[1]))
@@ -127,7 +173,7 @@ func TestSetAccess(t *testing.T) {
 	}
 }
 
-func TestRegionUnderAWindowStaysOpen(t *testing.T) {
+func TestRegionUnderAWindowStaysOpenOrShutsIt(t *testing.T) {
 	testenv.CheckLeaks(t)
 	a, b := newPair(t, uverbs.QPConfig{})
 	window, err := b.pd.AllocMW(uverbs.MWType1)
@@ -137,6 +183,13 @@ func TestRegionUnderAWindowStaysOpen(t *testing.T) {
 	}
 	remote := check.Must(b.qp.PostBind(window, uverbs.Bind{ID: 1, Flags: work.Signaled, Range: b.mr.Local(8, 4), Access: uverbs.RemoteWrite}))
 	wantCompletion(t, b.next(), 1, work.OpBind, work.Success)
+	if b.context.Device().Driver != "rxe" {
+		check.OK(t, b.mr.Close())
+		if status := a.write("shut", remote); status != work.RemoteAccess {
+			t.Errorf("the write gave %s", status.String())
+		}
+		return
+	}
 	check.Is(t, b.mr.Close(), errInvalid, "bound memory window")
 	if status := a.write("open", remote); status != work.Success || string(b.mr.Bytes()[8:12]) != "open" {
 		t.Errorf("the write gave %s", status.String())

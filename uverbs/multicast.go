@@ -28,7 +28,7 @@ func (qp *QP) AttachMulticast(gid GID, lid uint16) error {
 		qp.control.Lock()
 		defer qp.control.Unlock()
 		group := multicastGroup{gid, lid}
-		if err := qp.pd.context.kernel.AttachMcast(qp.multicastRequest(group)); err != nil {
+		if err := qp.context.kernel.AttachMcast(qp.multicastRequest(group)); err != nil {
 			return err
 		}
 		if qp.groups == nil {
@@ -49,6 +49,6 @@ func (qp *QP) DetachMulticast(gid GID, lid uint16) error {
 			return invalid("it isn't attached")
 		}
 		delete(qp.groups, group)
-		return qp.pd.context.kernel.DetachMcast(qp.multicastRequest(group))
+		return qp.context.kernel.DetachMcast(qp.multicastRequest(group))
 	}, &qp.life))
 }

@@ -25,8 +25,8 @@ const (
 )
 
 // MW is a memory window: remote access to part of a region, granted and
-// revoked on the data path. Soft-RoCE doesn't check a window's bounds, so there
-// its key opens the whole region.
+// revoked on the data path. See [DeviceAttr] for devices, such as Soft-RoCE, that
+// don't check a window's bounds.
 type MW struct {
 	life lifetime
 	pd   *PD
@@ -65,7 +65,7 @@ func (pd *PD) AllocMW(kind MWType) (*MW, error) {
 func (mw *MW) Close() error { return mw.life.close() }
 
 // Bind is a request to bind a memory window. It takes a slot of a send queue,
-// and completes as work.OpBind.
+// or on mlx5 up to three, and completes as work.OpBind.
 type Bind struct {
 	ID    uint64
 	Flags work.Flags
@@ -89,6 +89,7 @@ func (qp *QP) PostBind(mw *MW, request Bind) (work.Remote, error) {
 		key := mw.key&^0xff | (mw.key+1)&0xff // only the low byte is ours to choose
 		if err := qp.postBind(provider.Bind{
 			ID: request.ID, Flags: request.Flags, Range: request.Range, OldKey: mw.key, NewKey: key, Access: uint32(request.Access),
+			Type2: mw.kind == MWType2,
 		}); err != nil {
 			return err
 		}

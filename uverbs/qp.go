@@ -23,14 +23,15 @@ const (
 	UC                      // unreliable and connected: sends and writes
 	UD                      // datagrams of up to one MTU, to any peer
 	RawPacket               // whole Ethernet frames; needs a card and CAP_NET_RAW
-	XRC                     // no provider has it, so it is always unsupported
+	XRC                     // like RC, but only sends, to any SRQ of the peer's XRCDomain
+	XRCTarget               // the peer of an XRC queue pair; see XRCDomain.CreateQP
 )
 
 func (t QPType) String() string {
-	return nameOf([]string{"RC", "UC", "UD", "raw packet", "XRC"}, "QP type", int(t))
+	return nameOf([]string{"RC", "UC", "UD", "raw packet", "XRC", "XRC target"}, "QP type", int(t))
 }
 
-var kernelQPTypes = [...]uint8{RC: abi.QPTRC, UC: abi.QPTUC, UD: abi.QPTUD, RawPacket: abi.QPTRawPacket}
+var kernelQPTypes = [...]uint8{RC: abi.QPTRC, UC: abi.QPTUC, UD: abi.QPTUD, RawPacket: abi.QPTRawPacket, XRC: abi.QPTXRCIni}
 
 // QPConfig describes a queue pair.
 type QPConfig struct {
@@ -56,11 +57,14 @@ type QP struct {
 	driver     provider.QP
 	rules      sendRules // guarded by send.mu
 
-	life   lifetime
-	pd     *PD
-	config QPConfig // as granted
-	id     uint64
-	psn    uint32
+	droppedReceives []uint64 // guarded by recv.mu
+
+	life    lifetime
+	context *Context
+	pd      *PD      // nil for an XRC target
+	config  QPConfig // as granted
+	id      uint64
+	psn     uint32
 
 	control sync.Mutex // guards the rest, and comes before the queues' locks
 	state   QPState    // the last that was set or seen; the device may have failed since
@@ -71,14 +75,15 @@ type QP struct {
 // queue, receive queue, then the CQs by id.
 type workQueue struct {
 	mu      sync.Mutex
-	refusal error // why nothing may be posted
-	cq      *CQ
+	refusal error    // why nothing may be posted
+	cq      *CQ      // nil for an XRC target
 	_       [32]byte // keeps a sender and a receiver off each other's cache line
 }
 
 // CreateQP makes a queue pair, in the RESET state.
 func (pd *PD) CreateQP(config QPConfig) (*QP, error) {
-	qp := &QP{pd: pd, psn: rand.Uint32N(max24Bits + 1)} // tells one connection from the last, and is no secret
+	qp := newQP(pd.context)
+	qp.pd = pd
 	err := qp.configure(config)
 	if err == nil {
 		parents := []*lifetime{&pd.life, &qp.send.cq.life, &qp.recv.cq.life}
@@ -93,6 +98,10 @@ func (pd *PD) CreateQP(config QPConfig) (*QP, error) {
 	return qp, nil
 }
 
+func newQP(c *Context) *QP {
+	return &QP{context: c, psn: rand.Uint32N(max24Bits + 1)} // tells one connection from the last, and is no secret
+}
+
 // queueSize applies the defaults to one queue's depth and list length.
 func queueSize(depth, sge int) (int, int) {
 	if depth < 0 {
@@ -102,12 +111,22 @@ func queueSize(depth, sge int) (int, int) {
 }
 
 func (qp *QP) configure(config QPConfig) error {
-	c := qp.pd.context
-	if int(config.Type) >= len(kernelQPTypes) {
+	c := qp.context
+	switch {
+	case config.Type == XRCTarget:
+		return invalid("XRCDomain.CreateQP makes those")
+	case config.Type > XRCTarget:
 		return errors.ErrUnsupported
-	}
-	if config.SendCQ == nil {
+	case config.Type == XRC && !c.attr.XRC:
+		return errNoXRC
+	case config.SendCQ == nil:
 		return invalid("SendCQ is required")
+	case config.Type == XRC && config.SRQ != nil:
+		return invalid("it only sends, and so takes no SRQ")
+	case config.SRQ != nil && config.SRQ.xrcCQ != nil:
+		return invalid("an XRC SRQ is fed only by its domain's targets")
+	case config.Type == XRC:
+		config.RecvCQ, config.RecvDepth = nil, -1
 	}
 	config.RecvCQ = cmp.Or(config.RecvCQ, config.SendCQ)
 	if config.SRQ != nil {
@@ -129,7 +148,7 @@ func (qp *QP) configure(config QPConfig) error {
 }
 
 func (qp *QP) create(parents []*lifetime) (err error) {
-	c, config := qp.pd.context, &qp.config
+	c, config := qp.context, &qp.config
 	qp.id = c.events.newID()
 	request := ioctl.QPRequest{
 		UserHandle: qp.id, Type: kernelQPTypes[config.Type], PD: qp.pd.handle, SignalAll: config.SignalAll,
@@ -153,6 +172,7 @@ func (qp *QP) create(parents []*lifetime) (err error) {
 		}
 		return explainCreateQP(err, config)
 	}
+	c.closingQPs.waitFor(qp.Number())
 	granted := qp.driver.Cap()
 	config.SendDepth = int(granted.MaxSendWR)
 	config.SendSGE = int(granted.MaxSendSGE)
@@ -161,11 +181,16 @@ func (qp *QP) create(parents []*lifetime) (err error) {
 		config.RecvDepth, config.RecvSGE = int(granted.MaxRecvWR), int(granted.MaxRecvSGE)
 	}
 	qp.rules = newSendRules(c, config)
-	qp.setStateLocked(StateReset)
-	qp.life.rank, qp.life.release = rankQP, qp.release
-	c.events.register(qp.id, Event{QP: qp})
-	qp.life.dependOn(parents...)
+	qp.start(StateReset, parents...)
 	return nil
+}
+
+// start makes a queue pair that the driver has created ready for use.
+func (qp *QP) start(state QPState, parents ...*lifetime) {
+	qp.setStateLocked(state) // nobody else has it yet
+	qp.life.rank, qp.life.release = rankQP, qp.release
+	qp.context.events.register(qp.id, Event{QP: qp})
+	qp.life.dependOn(parents...)
 }
 
 func explainCreateQP(err error, config *QPConfig) error {
@@ -178,13 +203,14 @@ func explainCreateQP(err error, config *QPConfig) error {
 // lockQueues stops all posting and, with polling set, all polling too.
 func (qp *QP) lockQueues(polling bool) (unlock func()) {
 	locks := []*sync.Mutex{&qp.send.mu, &qp.recv.mu}
-	if first, second := qp.send.cq, qp.recv.cq; polling && first == second {
-		locks = append(locks, &first.mu)
-	} else if polling {
-		if first.id > second.id {
-			first, second = second, first
-		}
-		locks = append(locks, &first.mu, &second.mu)
+	switch sends, recvs := qp.send.cq, qp.recv.cq; {
+	case !polling, sends == nil:
+	case sends == recvs:
+		locks = append(locks, &sends.mu)
+	case sends.id < recvs.id:
+		locks = append(locks, &sends.mu, &recvs.mu)
+	default:
+		locks = append(locks, &recvs.mu, &sends.mu)
 	}
 	for _, lock := range locks {
 		lock.Lock()
@@ -205,6 +231,11 @@ func (qp *QP) setStateLocked(state QPState) {
 		qp.send.refusal = fmt.Errorf("%w: it is in %s, and sends need RTS", ErrState, state)
 	}
 	switch {
+	case qp.config.Type == XRCTarget:
+		qp.send.refusal = invalid("an XRC target doesn't send")
+		qp.recv.refusal = invalid("it receives through its domain's SRQs, so post there")
+	case qp.config.Type == XRC:
+		qp.recv.refusal = invalid("an XRC queue pair only sends")
 	case qp.config.SRQ != nil:
 		qp.recv.refusal = invalid("it receives through an SRQ, so post there")
 	case state == StateReset:
@@ -212,46 +243,19 @@ func (qp *QP) setStateLocked(state QPState) {
 	}
 }
 
-func (qp *QP) giveBackRoom(dropped provider.Dropped) {
-	qp.send.cq.room.Add(int64(dropped.Sends))
-	qp.recv.cq.room.Add(int64(dropped.Recvs))
-}
-
-func (qp *QP) release(cause error) error {
-	c := qp.pd.context
-	var errs []error
-	for group := range qp.groups { // the kernel won't destroy an attached queue pair
-		errs = append(errs, c.kernel.DetachMcast(qp.multicastRequest(group)))
-	}
-	unlock := qp.lockQueues(true)
-	qp.send.refusal, qp.recv.refusal = cause, cause
-	dropped, err := qp.driver.Close()
-	qp.giveBackRoom(dropped)
-	unlock()
-	if srq := qp.config.SRQ; srq != nil {
-		srq.detach(qp.recv.cq)
-	}
-	c.events.forget(qp.id)
-	return qp.failure("destroy", errors.Join(append(errs, err)...))
-}
-
 func (qp *QP) failure(verb string, err error) error {
 	if err == nil {
 		return nil
 	}
-	return qp.pd.context.failure(fmt.Sprintf("%s QP %d", verb, qp.Number()), err)
+	return qp.context.failure(fmt.Sprintf("%s QP %d", verb, qp.Number()), err)
 }
 
 // Number returns the QP number, by which peers and completions name it.
 func (qp *QP) Number() uint32 { return qp.driver.Number() }
 
-// PD returns the queue pair's protection domain.
+// PD returns the queue pair's protection domain, or nil for an XRC target.
 func (qp *QP) PD() *PD { return qp.pd }
 
 // Config returns the settings in effect. The sizes are what the device granted,
 // which may be more than was asked for; an unused queue has a depth of 0.
 func (qp *QP) Config() QPConfig { return qp.config }
-
-// Close destroys the queue pair. Its outstanding requests and its unpolled
-// completions are dropped, and their memory is the caller's again.
-func (qp *QP) Close() error { return qp.life.close() }

@@ -31,6 +31,7 @@ var opsOfType = [...]opSet{
 	UC:        plainSends | writes | 1<<work.OpInvalidate,
 	UD:        plainSends,
 	RawPacket: 1 << work.OpSend,
+	XRC:       plainSends | remoteOps | 1<<work.OpSendInvalidate,
 }
 
 // sendRules is what a queue pair accepts.
@@ -109,8 +110,10 @@ func (r *sendRules) checkOne(request *work.Send) error {
 		return badRequest("Inline has %d bytes, but InlineSize is %d", inline, r.maxInline)
 	case length > r.maxLength:
 		return badRequest("it has %d bytes, and the port's longest %s message has %d", length, r.kind, r.maxLength)
-	case (request.Dest != nil) != (r.kind == UD):
-		return badRequest("a UD queue pair needs a Dest, and no other takes one")
+	case (request.Dest != nil) != (r.kind == UD || r.kind == XRC):
+		return badRequest("a UD or XRC queue pair needs a Dest, and no other takes one")
+	case r.kind == XRC && request.Dest.SRQ > max24Bits:
+		return badRequest("Dest.SRQ is %d, and an SRQ's number has 24 bits", request.Dest.SRQ)
 	case op == work.OpInvalidate && length > 0:
 		return badRequest("it carries no data")
 	case remoteOps.has(op):

@@ -18,6 +18,10 @@ type SRQConfig struct {
 	Depth int
 	// SGE is the longest Local list. The default is 1.
 	SGE int
+	// XRCDomain, if set, makes an XRC SRQ. The domain's target queue pairs feed
+	// it, and its receives complete on CQ, which only such an SRQ has.
+	XRCDomain *XRCDomain
+	CQ        *CQ
 }
 
 // SRQ is a receive queue that many queue pairs draw on. Any of its receives
@@ -26,11 +30,13 @@ type SRQConfig struct {
 //
 // A queue pair that is closed in the middle of a message takes that receive
 // with it. To get it back, move the queue pair to ERR and poll first;
-// Soft-RoCE on 6.12 keeps it even then.
+// Soft-RoCE on 6.12 keeps it even then. [QP.DroppedReceives] has those that
+// were complete, but not yet polled.
 type SRQ struct {
-	life lifetime
-	pd   *PD
-	id   uint64
+	life  lifetime
+	pd    *PD
+	id    uint64
+	xrcCQ *CQ // of an XRC SRQ
 
 	mu      sync.Mutex
 	refusal error
@@ -41,40 +47,76 @@ type SRQ struct {
 
 // CreateSRQ makes a shared receive queue.
 func (pd *PD) CreateSRQ(config SRQConfig) (*SRQ, error) {
-	c := pd.context
-	config = SRQConfig{Depth: cmp.Or(config.Depth, 64), SGE: cmp.Or(config.SGE, 1)}
-	srq := &SRQ{pd: pd, config: config, cqs: map[*CQ]int{}}
-	err := use(func() error {
-		if c.attr.MaxSRQ == 0 {
-			return errors.ErrUnsupported
+	config.Depth, config.SGE = cmp.Or(config.Depth, 64), cmp.Or(config.SGE, 1)
+	srq := &SRQ{pd: pd, config: config, xrcCQ: config.CQ, cqs: map[*CQ]int{}}
+	err := config.check(pd.context)
+	if err == nil {
+		parents := []*lifetime{&pd.life}
+		if config.XRCDomain != nil {
+			parents = append(parents, &config.XRCDomain.life, &config.CQ.life)
 		}
-		err := cmp.Or(inRange("Depth", config.Depth, 1, c.attr.MaxSRQDepth), inRange("SGE", config.SGE, 1, c.attr.MaxSRQSGE))
-		if err != nil {
-			return err
-		}
-		srq.id = c.events.newID()
-		request := ioctl.SRQRequest{UserHandle: srq.id, PD: pd.handle, MaxWR: uint32(config.Depth), MaxSGE: uint32(config.SGE)}
-		if srq.driver, err = c.driver.CreateSRQ(request); err != nil {
-			return explainRings(err)
-		}
-		srq.life.rank, srq.life.release = rankQP, srq.release
-		c.events.register(srq.id, Event{SRQ: srq})
-		srq.life.dependOn(&pd.life)
-		return nil
-	}, &pd.life)
+		err = use(func() error { return srq.create(parents) }, parents...)
+	}
 	if err != nil {
-		return nil, c.failure("create an SRQ", err)
+		return nil, pd.context.failure("create an SRQ", err)
 	}
 	return srq, nil
 }
 
+func (config *SRQConfig) check(c *Context) error {
+	switch {
+	case c.attr.MaxSRQ == 0:
+		return errors.ErrUnsupported
+	case (config.XRCDomain == nil) != (config.CQ == nil):
+		return invalid("XRCDomain and CQ go together")
+	case config.XRCDomain != nil:
+		if err := cmp.Or(c.owns("XRCDomain", config.XRCDomain.context), c.owns("CQ", config.CQ.context)); err != nil {
+			return err
+		}
+	}
+	return cmp.Or(inRange("Depth", config.Depth, 1, c.attr.MaxSRQDepth), inRange("SGE", config.SGE, 1, c.attr.MaxSRQSGE))
+}
+
+func (srq *SRQ) create(parents []*lifetime) (err error) {
+	c, config := srq.pd.context, &srq.config
+	srq.id = c.events.newID()
+	request := ioctl.SRQRequest{UserHandle: srq.id, PD: srq.pd.handle, MaxWR: uint32(config.Depth), MaxSGE: uint32(config.SGE)}
+	var completions provider.CQ
+	if srq.xrcCQ != nil {
+		if err := srq.attach(srq.xrcCQ); err != nil {
+			return err
+		}
+		completions = srq.xrcCQ.driver
+		request.XRC = true
+		request.XRCD, request.CQ = config.XRCDomain.handle, completions.Handle()
+	}
+	if srq.driver, err = c.driver.CreateSRQ(request, completions); err != nil {
+		if srq.xrcCQ != nil {
+			srq.detach(srq.xrcCQ)
+		}
+		return explainRings(err)
+	}
+	srq.life.rank, srq.life.release = rankQP, srq.release
+	c.events.register(srq.id, Event{SRQ: srq})
+	srq.life.dependOn(parents...)
+	return nil
+}
+
 func (srq *SRQ) release(cause error) error {
 	srq.mu.Lock()
-	defer srq.mu.Unlock()
 	srq.refusal = cause
+	srq.mu.Unlock()
 	srq.pd.context.events.forget(srq.id)
+	if cq := srq.xrcCQ; cq != nil {
+		defer srq.detach(cq)
+		cq.mu.Lock()
+		defer cq.mu.Unlock()
+	}
 	return srq.pd.context.failure("destroy an SRQ", srq.driver.Close())
 }
+
+// Number returns the number of an XRC SRQ, which senders put in work.Dest.SRQ.
+func (srq *SRQ) Number() uint32 { return srq.driver.Number() }
 
 func noRoomForSRQ(depth int) error {
 	return fmt.Errorf("the receive CQ lacks room for all %d receives of the SRQ: %w", depth, work.ErrCQFull)
@@ -179,5 +221,6 @@ func (srq *SRQ) resizeLocked(depth int) error {
 	return nil
 }
 
-// Close closes the SRQ and the queue pairs that use it.
+// Close closes the SRQ and the queue pairs that use it. The targets of an XRC
+// SRQ stay open, and its unpolled completions are dropped.
 func (srq *SRQ) Close() error { return srq.life.close() }

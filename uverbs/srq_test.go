@@ -2,6 +2,7 @@ package uverbs_test
 
 import (
 	"errors"
+	"slices"
 	"testing"
 
 	"github.com/goverbs/goverbs/internal/testkit/check"
@@ -77,5 +78,8 @@ func TestClosingAQPFreesItsUnpolledSRQSlots(t *testing.T) {
 		wantCompletion(t, a.next(), id, work.OpSend, work.Success)
 		check.OK(t, b.qp.Close())
 		wantEmpty(t, b.cq)
+		if got := b.qp.DroppedReceives(); !slices.Equal(got, []uint64{id}) {
+			t.Errorf("dropped %v, want %d", got, id)
+		}
 	}
 }

@@ -50,26 +50,39 @@ const (
 	optionalSQD   = AttrPath | optionalRTR | AttrMigrationState
 )
 
-var stayInRTS = [RawPacket + 1]attrRule{
+var stayInRTS = [XRCTarget + 1]attrRule{
 	RC: {0, optionalRTS | AttrRNRTimer}, UC: {0, optionalRTS}, UD: {0, AttrCurrentState | AttrQKey},
+	XRC: {0, optionalRTS}, XRCTarget: {0, optionalRTS | AttrRNRTimer},
 }
 
 // transitions is the specification's table, less the moves to RESET and ERR.
-var transitions = map[[2]QPState][RawPacket + 1]attrRule{
-	{StateReset, StateInit}: {RC: {connectedInit, 0}, UC: {connectedInit, 0}, UD: {datagramInit, 0}, RawPacket: {AttrPort, 0}},
-	{StateInit, StateInit}:  {RC: {0, connectedInit}, UC: {0, connectedInit}, UD: {0, datagramInit}},
+var transitions = map[[2]QPState][XRCTarget + 1]attrRule{
+	{StateReset, StateInit}: {
+		RC: {connectedInit, 0}, UC: {connectedInit, 0}, UD: {datagramInit, 0}, RawPacket: {AttrPort, 0},
+		XRC: {connectedInit, 0}, XRCTarget: {connectedInit, 0},
+	},
+	{StateInit, StateInit}: {
+		RC: {0, connectedInit}, UC: {0, connectedInit}, UD: {0, datagramInit}, XRC: {0, connectedInit}, XRCTarget: {0, connectedInit},
+	},
 	{StateInit, StateRTR}: {
-		RC: {connectedRTR | AttrResponderResources | AttrRNRTimer, optionalRTR},
-		UC: {connectedRTR, optionalRTR},
-		UD: {0, AttrPKeyIndex | AttrQKey},
+		RC:        {connectedRTR | AttrResponderResources | AttrRNRTimer, optionalRTR},
+		UC:        {connectedRTR, optionalRTR},
+		XRC:       {connectedRTR, optionalRTR},
+		XRCTarget: {connectedRTR | AttrResponderResources | AttrRNRTimer, optionalRTR},
+		UD:        {0, AttrPKeyIndex | AttrQKey},
 	},
 	{StateRTR, StateRTS}: {
-		RC: {AttrSendPSN | reliableRTS, stayInRTS[RC].optional},
-		UC: {AttrSendPSN, stayInRTS[UC].optional},
-		UD: {AttrSendPSN, stayInRTS[UD].optional},
+		RC:        {AttrSendPSN | reliableRTS, stayInRTS[RC].optional},
+		UC:        {AttrSendPSN, stayInRTS[UC].optional},
+		UD:        {AttrSendPSN, stayInRTS[UD].optional},
+		XRC:       {AttrSendPSN | reliableRTS, stayInRTS[XRC].optional},
+		XRCTarget: {AttrSendPSN | AttrTimeout, stayInRTS[XRCTarget].optional},
 	},
 	{StateRTS, StateRTS}: stayInRTS,
-	{StateRTS, StateSQD}: {RC: {0, AttrNotifyDrained}, UC: {0, AttrNotifyDrained}, UD: {0, AttrNotifyDrained}},
+	{StateRTS, StateSQD}: {
+		RC: {0, AttrNotifyDrained}, UC: {0, AttrNotifyDrained}, UD: {0, AttrNotifyDrained},
+		XRC: {0, AttrNotifyDrained}, XRCTarget: {0, AttrNotifyDrained},
+	},
 	{StateSQD, StateRTS}: stayInRTS,
 	{StateSQD, StateSQD}: {
 		RC: {0, optionalSQD | reliableRTS | AttrPort | AttrResponderResources | AttrRNRTimer},

@@ -21,6 +21,8 @@ type selftestReport struct {
 	Failed      int                  `json:"failed"`
 	Unsupported int                  `json:"unsupported"`
 	Cases       []conformance.Result `json:"cases"`
+	// NotOffered has the cases of an optional transport that a device lacks.
+	NotOffered []string `json:"not_offered,omitempty"`
 }
 
 func newSelftestCommand() *cobra.Command {
@@ -77,6 +79,10 @@ func selftest(ctx context.Context, requester, responder uverbs.Address, cases []
 		if ctx.Err() != nil {
 			return report, context.Cause(ctx)
 		}
+		if result.Outcome == conformance.NotOffered {
+			report.NotOffered = append(report.NotOffered, result.Name)
+			continue
+		}
 		report.Cases = append(report.Cases, result)
 		style, count := cli.Good, &report.Passed
 		switch result.Outcome {
@@ -90,6 +96,9 @@ func selftest(ctx context.Context, requester, responder uverbs.Address, cases []
 			outcome := style.Paint(os.Stdout, fmt.Sprintf("%-11s", result.Outcome))
 			fmt.Println(outcome, strings.TrimSpace(result.Name+"  "+cli.Safe(result.Detail)))
 		}
+	}
+	if verbose && len(report.NotOffered) > 0 {
+		fmt.Println("not run, since a device doesn't offer that transport:", strings.Join(report.NotOffered, ", "))
 	}
 	if verbose {
 		fmt.Printf("%s to %s: %d passed, %d failed, %d unsupported\n",

@@ -34,7 +34,7 @@ func TestSelftestInLoopback(t *testing.T) {
 		return
 	}
 	report := decode[selftestReport](t, runTool(t, "selftest", "-d", a.Name, "--json").Stdout)
-	if report.Passed+report.Unsupported != len(conformance.Cases()) || report.Passed < 60 || report.PeerDevice != a.Name {
+	if report.Passed+report.Unsupported+len(report.NotOffered) != len(conformance.Cases()) || report.Passed < 60 || report.PeerDevice != a.Name {
 		t.Errorf("got %+v", report)
 	}
 }

@@ -13,6 +13,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/kernel/abi"
 	"github.com/goverbs/goverbs/internal/kernel/ioctl"
+	"github.com/goverbs/goverbs/internal/provider/route"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
@@ -25,16 +26,28 @@ type Open func(device *ioctl.Device) (Context, error)
 type Context interface {
 	AllocPD() (handle uint32, err error)
 	CreateCQ(request ioctl.CQRequest) (CQ, error)
-	// CreateQP gets the provider's own queues; srq is nil without one.
+	// CreateQP gets the provider's own queues, and nil for those that the
+	// queue pair lacks.
 	CreateQP(request ioctl.QPRequest, sendCQ, recvCQ CQ, srq SRQ) (QP, error)
-	CreateSRQ(request ioctl.SRQRequest) (SRQ, error)
+	// CreateSRQ gets a CQ for an XRC SRQ only.
+	CreateSRQ(request ioctl.SRQRequest, cq CQ) (SRQ, error)
 	// CreateAH also returns the work.Dest.Route for the path.
-	CreateAH(pd uint32, path abi.AHAttr, ethernet bool) (handle uint32, route [48]byte, err error)
-	// Windows reports whether the driver's queue pairs are Binders.
-	Windows() bool
+	CreateAH(pd uint32, path abi.AHAttr, ethernet bool) (handle uint32, encoded route.Route, err error)
+	Features() Features
 	Tuning() Tuning
 	// Close comes after that of every queue, and before the file's.
 	Close() error
+}
+
+// Features is what a provider can do, if its device can.
+type Features struct {
+	Windows       bool // its queue pairs are Binders
+	WindowBounds  bool // a window's key opens only its range
+	XRC           bool
+	Drain         bool // it has the SQD state
+	ExactStatuses bool // failures have the statuses that the specification gives them
+	// RawEventReads has completion events read as park.File.UseRawReads says.
+	RawEventReads bool
 }
 
 // Tuning is uverbs.Tuning, which explains the fields.
@@ -101,7 +114,10 @@ type Receiver interface {
 
 // Dropped counts the requests that a queue pair held when it was reset or
 // closed: all that were posted and not yet retired by Poll.
-type Dropped struct{ Sends, Recvs int }
+type Dropped struct {
+	Sends, Recvs int
+	Shared       []uint64 // the IDs of an SRQ's receives whose completions were removed
+}
 
 // QP is a queue pair.
 type QP interface {
@@ -116,12 +132,16 @@ type QP interface {
 	// Modify runs under the locks of the send and receive queues. The
 	// request's mask always has the state, and its handle is set.
 	Modify(request *abi.ModifyQP) error
-	// Clear follows a Modify to RESET. It empties both queues and removes
-	// their unpolled completions. Like Close, it runs under the locks of both
-	// queues and both CQs.
+	// Destroy ends the kernel's object. Posts have ended, but polls go on, and
+	// the handle may name another queue pair at once.
+	Destroy() error
+	// Clear follows Destroy, or a Modify to RESET. It empties both queues and
+	// removes their unpolled completions, under the locks of both queues and
+	// both CQs.
 	Clear() Dropped
-	// Close destroys the queue pair and clears it, even if the kernel refuses.
-	Close() (Dropped, error)
+	// Free follows Destroy and Clear, even if the kernel refused. It runs under
+	// no lock.
+	Free() error
 }
 
 // Bind is a request to bind a memory window.
@@ -131,6 +151,7 @@ type Bind struct {
 	Range          work.Local
 	OldKey, NewKey uint32
 	Access         uint32
+	Type2          bool
 }
 
 // Binder is a QP that can bind memory windows.
@@ -145,9 +166,12 @@ type Binder interface {
 type SRQ interface {
 	Receiver
 	Handle() uint32
+	// Number is what senders call an XRC SRQ.
+	Number() uint32
 	// Resize grows the queue to hold depth requests.
 	Resize(depth int) error
 	// SetLimit arms the limit event.
 	SetLimit(limit int) error
+	// Close of an XRC SRQ removes its unpolled completions, under its CQ's lock.
 	Close() error
 }

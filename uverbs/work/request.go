@@ -11,6 +11,8 @@ import (
 	"errors"
 	"fmt"
 	"strconv"
+
+	"github.com/goverbs/goverbs/internal/provider/route"
 )
 
 // Errors that a post returns when it has to wait for completions.
@@ -95,7 +97,7 @@ type Send struct {
 	Remote Remote
 	// Compare and Operand are the arguments of an atomic.
 	Compare, Operand uint64
-	// Dest is where a UD queue pair sends to.
+	// Dest is where a UD or XRC queue pair sends to.
 	Dest *Dest
 }
 
@@ -112,11 +114,14 @@ type Recv struct {
 // queue pair, and that count in the completion's Length.
 const GRHSize = 40
 
-// Dest is a UD queue pair to send to. Get one from an address handle.
+// Dest is where a send goes. For a UD queue pair, get one from an address
+// handle. For an XRC queue pair, set SRQ alone.
 type Dest struct {
 	QPN  uint32
 	QKey uint32
-	// Route is the driver's encoding of the address handle. It is valid until
-	// that is closed.
-	Route [48]byte
+	// Route is opaque, and valid until the address handle is closed.
+	Route route.Route
+	// SRQ is the number of the peer's XRC SRQ. A send takes a receive from it,
+	// and other operations reach the memory of its PD.
+	SRQ uint32
 }

@@ -44,6 +44,7 @@ const (
 	ObjectMR         = 7
 	ObjectMW         = 8
 	ObjectFlow       = 9
+	ObjectXRCD       = 10
 	ObjectAsyncEvent = 16
 )
 
@@ -66,6 +67,7 @@ const (
 	MethodRegDMABufMR     = 4
 	MethodMWDestroy       = 0
 	MethodFlowDestroy     = 0
+	MethodXRCDDestroy     = 0
 	MethodAsyncEventAlloc = 0
 )
 
@@ -108,6 +110,7 @@ const (
 	AttrCreateCQEventFD     = 7
 
 	AttrCreateQPHandle       = 0
+	AttrCreateQPXRCDHandle   = 1
 	AttrCreateQPPDHandle     = 2
 	AttrCreateQPSRQHandle    = 3
 	AttrCreateQPSendCQHandle = 4
@@ -122,6 +125,8 @@ const (
 
 	AttrCreateSRQHandle     = 0
 	AttrCreateSRQPDHandle   = 1
+	AttrCreateSRQXRCDHandle = 2
+	AttrCreateSRQCQHandle   = 3
 	AttrCreateSRQUserHandle = 4
 	AttrCreateSRQMaxWR      = 5
 	AttrCreateSRQMaxSGE     = 6
@@ -130,6 +135,7 @@ const (
 	AttrCreateSRQEventFD    = 10
 	AttrCreateSRQRespMaxWR  = 11
 	AttrCreateSRQRespMaxSGE = 12
+	AttrCreateSRQRespSRQNum = 13
 
 	AttrRegDMABufMRHandle      = 0
 	AttrRegDMABufMRPDHandle    = 1
@@ -160,6 +166,8 @@ const (
 	CmdDetachMcast       = 31
 	CmdModifySRQ         = 33
 	CmdQuerySRQ          = 34
+	CmdOpenXRCD          = 37
+	CmdOpenQP            = 40
 
 	CmdFlagExtended = 0x80000000
 	ExCmdCreateFlow = 50

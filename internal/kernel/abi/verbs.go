@@ -32,6 +32,13 @@ const (
 	SendInline          = 1 << 3
 )
 
+// Remote access flags.
+const (
+	AccessRemoteWrite  = 1 << 1
+	AccessRemoteRead   = 1 << 2
+	AccessRemoteAtomic = 1 << 3
+)
+
 // Opcodes of send requests.
 const (
 	WRRDMAWrite = iota

@@ -161,6 +161,7 @@ var destroyers = map[uint16]struct {
 	abi.ObjectMR:   {"MR_DESTROY", abi.MethodMRDestroy, 0},
 	abi.ObjectMW:   {"MW_DESTROY", abi.MethodMWDestroy, 0},
 	abi.ObjectFlow: {"FLOW_DESTROY", abi.MethodFlowDestroy, 0},
+	abi.ObjectXRCD: {"XRCD_DESTROY", abi.MethodXRCDDestroy, 0},
 }
 
 // Destroy ends an object. The kernel reuses its handle at once.

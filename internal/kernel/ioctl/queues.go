@@ -63,6 +63,7 @@ type QPRequest struct {
 	Type               uint8
 	PD, SendCQ, RecvCQ uint32
 	SRQ                uint32
+	XRCD               uint32 // of an XRC target, in place of the PD and CQs
 	HasSRQ, SignalAll  bool
 	Cap                abi.QPCap
 }
@@ -77,15 +78,21 @@ type QPReply struct {
 func (d *Device) CreateQP(request QPRequest, private Private) (QPReply, error) {
 	var reply QPReply
 	attrs := []Attr{
-		Ref(abi.AttrCreateQPPDHandle, request.PD),
-		Ref(abi.AttrCreateQPSendCQHandle, request.SendCQ),
-		Ref(abi.AttrCreateQPRecvCQHandle, request.RecvCQ),
 		In(abi.AttrCreateQPType, uint64(request.Type)),
 		In(abi.AttrCreateQPUserHandle, request.UserHandle),
 		In(abi.AttrCreateQPCap, request.Cap),
 		Ref(abi.AttrCreateQPEventFD, uint32(d.EventFD)),
 		Out(abi.AttrCreateQPRespCap, &reply.Cap),
 		Out(abi.AttrCreateQPRespQPNum, &reply.QPN),
+	}
+	pd, sendCQ := Ref(abi.AttrCreateQPPDHandle, request.PD), Ref(abi.AttrCreateQPSendCQHandle, request.SendCQ)
+	switch request.Type {
+	case abi.QPTXRCTgt:
+		attrs = append(attrs, Ref(abi.AttrCreateQPXRCDHandle, request.XRCD))
+	case abi.QPTXRCIni:
+		attrs = append(attrs, pd, sendCQ)
+	default:
+		attrs = append(attrs, pd, sendCQ, Ref(abi.AttrCreateQPRecvCQHandle, request.RecvCQ))
 	}
 	if request.HasSRQ {
 		attrs = append(attrs, Ref(abi.AttrCreateQPSRQHandle, request.SRQ))
@@ -114,21 +121,31 @@ type SRQRequest struct {
 	UserHandle    uint64
 	PD            uint32
 	MaxWR, MaxSGE uint32
+	XRC           bool
+	XRCD, CQ      uint32 // of an XRC SRQ
 }
 
 // CreateSRQ returns the handle of a new shared receive queue.
 func (d *Device) CreateSRQ(request SRQRequest, private Private) (uint32, error) {
-	var maxWR, maxSGE uint32
-	handle, err := d.Create(abi.ObjectSRQ, abi.MethodSRQCreate, abi.AttrCreateSRQHandle, private,
+	var maxWR, maxSGE, number uint32 // the kernel insists on reporting them
+	attrs := []Attr{
 		Ref(abi.AttrCreateSRQPDHandle, request.PD),
 		In(abi.AttrCreateSRQUserHandle, request.UserHandle),
 		In(abi.AttrCreateSRQMaxWR, request.MaxWR),
 		In(abi.AttrCreateSRQMaxSGE, request.MaxSGE),
 		In(abi.AttrCreateSRQLimit, uint32(0)),
-		In(abi.AttrCreateSRQType, uint64(0)),
 		Ref(abi.AttrCreateSRQEventFD, uint32(d.EventFD)),
 		Out(abi.AttrCreateSRQRespMaxWR, &maxWR),
-		Out(abi.AttrCreateSRQRespMaxSGE, &maxSGE))
+		Out(abi.AttrCreateSRQRespMaxSGE, &maxSGE),
+	}
+	kind := uint64(abi.SRQTBasic)
+	if request.XRC {
+		kind = abi.SRQTXRC
+		attrs = append(attrs, Ref(abi.AttrCreateSRQXRCDHandle, request.XRCD), Ref(abi.AttrCreateSRQCQHandle, request.CQ),
+			Out(abi.AttrCreateSRQRespSRQNum, &number))
+	}
+	attrs = append(attrs, In(abi.AttrCreateSRQType, kind))
+	handle, err := d.Create(abi.ObjectSRQ, abi.MethodSRQCreate, abi.AttrCreateSRQHandle, private, attrs...)
 	trace.Command("SRQ_CREATE", err, request, "-> handle", handle)
 	return handle, err
 }

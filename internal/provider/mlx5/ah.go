@@ -8,6 +8,7 @@ import (
 	"github.com/goverbs/goverbs/internal/kernel/ioctl"
 	"github.com/goverbs/goverbs/internal/provider"
 	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5abi"
+	"github.com/goverbs/goverbs/internal/provider/route"
 )
 
 const (
@@ -24,8 +25,8 @@ var cardRates = [...]uint8{
 
 // CreateAH builds the address vector that each UD send carries. Only RoCE needs
 // the kernel, to find the destination's MAC.
-func (d *driver) CreateAH(pd uint32, path abi.AHAttr, ethernet bool) (handle uint32, route [48]byte, err error) {
-	address := abi.At[mlx5abi.AV](route[:], 0)
+func (d *driver) CreateAH(pd uint32, path abi.AHAttr, ethernet bool) (handle uint32, encoded route.Route, err error) {
+	address := abi.At[mlx5abi.AV](route.Bytes(&encoded), 0)
 	if int(path.StaticRate) < len(cardRates) {
 		address.StatRateSL = cardRates[path.StaticRate] << 4
 	}
@@ -44,12 +45,12 @@ func (d *driver) CreateAH(pd uint32, path abi.AHAttr, ethernet bool) (handle uin
 		address.StatRateSL |= path.SL & 0xf
 		address.FlMLID = path.SrcPathBits & 0x7f
 		address.RLID.Set(path.DLID)
-		return provider.NoHandle, route, nil
+		return provider.NoHandle, encoded, nil
 	}
 
 	source, err := d.device.QueryGID(uint32(path.PortNum), uint32(path.GRH.SGIDIndex))
 	if err != nil {
-		return 0, route, fmt.Errorf("read source GID %d: %w", path.GRH.SGIDIndex, err)
+		return 0, encoded, fmt.Errorf("read source GID %d: %w", path.GRH.SGIDIndex, err)
 	}
 	if source.GIDType == gidTypeRoCEv2 {
 		address.RLID.Set(udpSourcePort(label))
@@ -58,7 +59,7 @@ func (d *driver) CreateAH(pd uint32, path abi.AHAttr, ethernet bool) (handle uin
 	var reply mlx5abi.CreateAHResp
 	handle, err = d.device.CreateAH(pd, path, ioctl.Private{Out: abi.Bytes(&reply)})
 	address.RMAC = reply.DMAC
-	return handle, route, err
+	return handle, encoded, err
 }
 
 // udpSourcePort spreads flows over a network's paths. It folds the label as the

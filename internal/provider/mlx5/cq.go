@@ -165,8 +165,9 @@ func (c *cq) Resize(entries int) error {
 }
 
 // clean removes the unpolled entries of a queue pair that makes no more, by
-// moving older ones up over them. The kernel doesn't do that for us.
-func (c *cq) clean(q *qp) {
+// moving older ones up over them. The kernel doesn't do that for us. It
+// returns the IDs of the shared receives among them.
+func (c *cq) clean(q *qp) (shared []uint64) {
 	count := c.ring.ready(c.consumer, len(c.ring))
 	readBarrier()
 	var removed uint32
@@ -185,9 +186,12 @@ func (c *cq) clean(q *qp) {
 	}
 	c.skip(removed)
 	for _, slot := range sharedSlots { // only now, as in completeShared
-		q.srq.retire(slot)
+		if id, ok := q.srq.retire(slot); ok {
+			shared = append(shared, id)
+		}
 	}
 	c.recent = nil
+	return shared
 }
 
 // skip gives slots back to the card after entries were moved out of them.

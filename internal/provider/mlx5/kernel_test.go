@@ -112,10 +112,9 @@ func TestLimitsAreExplained(t *testing.T) {
 		}
 	}
 	srq := check.Must(h.pd.CreateSRQ(uverbs.SRQConfig{Depth: 4}))
-	_, windowErr := h.pd.AllocMW(uverbs.MWType2)
 	_, rawErr := h.pd.CreateQP(uverbs.QPConfig{Type: uverbs.RawPacket, SendCQ: cq, SRQ: srq})
 	for what, err := range map[string]error{
-		"a window": windowErr, "raw packets on an SRQ": rawErr, "resizing an SRQ": srq.Resize(8),
+		"raw packets on an SRQ": rawErr, "resizing an SRQ": srq.Resize(8),
 		"draining": h.connect(uverbs.QPConfig{SendCQ: cq}).Modify(uverbs.QPAttr{State: uverbs.StateSQD}, uverbs.AttrState),
 	} {
 		if !errors.Is(err, errors.ErrUnsupported) {

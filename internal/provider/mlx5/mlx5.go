@@ -57,7 +57,10 @@ func (d *driver) AllocPD() (uint32, error) {
 	return d.device.AllocPD(ioctl.Private{Out: abi.Bytes(&number)})
 }
 
-func (d *driver) Windows() bool { return false }
+func (d *driver) Features() provider.Features {
+	// Only a user index tells which XRC SRQ a CQE is for.
+	return provider.Features{Windows: true, WindowBounds: true, XRC: d.hasUserIndexes(), ExactStatuses: true}
+}
 
 func (d *driver) Tuning() provider.Tuning {
 	return provider.Tuning{Spin: 50 * time.Microsecond, WakeSpin: 50 * time.Microsecond}

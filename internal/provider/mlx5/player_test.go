@@ -56,6 +56,8 @@ type player struct {
 	cq      *uverbs.CQ
 	srq     *uverbs.SRQ
 	flow    *uverbs.Flow
+	window  *uverbs.MW
+	domain  *uverbs.XRCDomain
 	qps     map[string]*uverbs.QP
 	ahs     map[string]*uverbs.AH
 
@@ -133,7 +135,23 @@ func (p *player) call(call line) (err error) {
 		}
 		err = p.cq.Resize(int(call.get("cqe")))
 	case "create_srq":
-		p.srq, err = p.pd.CreateSRQ(uverbs.SRQConfig{Depth: int(call.get("max_wr")), SGE: int(call.get("max_sge"))})
+		config := uverbs.SRQConfig{Depth: int(call.get("max_wr")), SGE: int(call.get("max_sge"))}
+		if call.has("xrc") {
+			config.XRCDomain, config.CQ = p.domain, p.cq
+		}
+		p.srq, err = p.pd.CreateSRQ(config)
+	case "open_xrcd":
+		p.domain, err = p.device.OpenXRCDomain(nil)
+	case "create_xrc_target":
+		p.qps[p.step.ret[0]], err = p.domain.CreateQP()
+	case "close_xrcd":
+		err = p.domain.Close()
+	case "alloc_mw":
+		p.window, err = p.pd.AllocMW(uverbs.MWType(call.get("type")))
+	case "bind_mw":
+		err = p.bind(call)
+	case "dealloc_mw":
+		err = p.window.Close()
 	case "create_qp":
 		p.qps[p.step.ret[0]], err = p.pd.CreateQP(p.qpConfig(call))
 	case "modify_qp":
@@ -175,9 +193,13 @@ func (p *player) call(call line) (err error) {
 	return err
 }
 
+var qpTypes = map[uint64]uverbs.QPType{
+	abi.QPTRC: uverbs.RC, abi.QPTUC: uverbs.UC, abi.QPTUD: uverbs.UD, abi.QPTRawPacket: uverbs.RawPacket, abi.QPTXRCIni: uverbs.XRC,
+}
+
 func (p *player) qpConfig(call line) uverbs.QPConfig {
 	config := uverbs.QPConfig{
-		Type:   map[uint64]uverbs.QPType{abi.QPTRC: uverbs.RC, abi.QPTUC: uverbs.UC, abi.QPTUD: uverbs.UD, abi.QPTRawPacket: uverbs.RawPacket}[call.get("type")],
+		Type:   qpTypes[call.get("type")],
 		SendCQ: p.cq, SignalAll: call.get("sig_all") != 0, InlineSize: int(call.get("inline")),
 		SendDepth: int(call.get("send_wr")), SendSGE: int(call.get("send_sge")),
 		RecvDepth: int(call.get("recv_wr")), RecvSGE: int(call.get("recv_sge")),
@@ -227,7 +249,7 @@ func localsOf(request line) (locals []work.Local) {
 var opOfRequest = map[uint64]work.Op{
 	abi.WRSend: work.OpSend, abi.WRSendWithImm: work.OpSendImm, abi.WRSendWithInv: work.OpSendInvalidate,
 	abi.WRRDMAWrite: work.OpWrite, abi.WRRDMAWriteWithImm: work.OpWriteImm, abi.WRRDMARead: work.OpRead,
-	abi.WRAtomicCmpAndSwp: work.OpCompareSwap, abi.WRAtomicFetchAndAdd: work.OpFetchAdd,
+	abi.WRAtomicCmpAndSwp: work.OpCompareSwap, abi.WRAtomicFetchAndAdd: work.OpFetchAdd, abi.WRLocalInv: work.OpInvalidate,
 }
 
 func (p *player) sendOf(request line) work.Send {
@@ -250,6 +272,9 @@ func (p *player) sendOf(request line) work.Send {
 			send.Inline = append(send.Inline, p.mr.Bytes()[local.Addr-payloadAddress:][:local.Length]...)
 		}
 		send.Local = nil
+	}
+	if request.has("srqn") {
+		send.Dest = &work.Dest{SRQ: uint32(request.get("srqn"))}
 	}
 	if request.has("ah") {
 		send.Dest = p.ahs["ah"+request.all("ah")[0]].Dest(uint32(request.get("qpn")), uint32(request.get("qkey")))
@@ -306,6 +331,20 @@ func (p *player) postSend(name string) {
 	}
 }
 
+func (p *player) bind(call line) error {
+	name := call[1]
+	request := uverbs.Bind{ID: call.get("id"), Flags: work.Flags(call.get("flags")), Range: localsOf(call)[0], Access: uverbs.Access(call.get("access"))}
+	p.requests[request.ID] = posted{work.OpBind, p.qps[name]}
+	remote, err := p.qps[name].PostBind(p.window, request)
+	ring, block := p.memory[name+".sq"], int(p.sendCounter(name))
+	ours, theirs := wqeAt(ring.ours, block), wqeAt(ring.theirs, block)
+	p.wqeSize = len(theirs)
+	if !bytes.Equal(ours, theirs) || uint64(remote.Key) != p.step.ret.get("rkey") {
+		p.fail("the bind to key %#x is\n%x, and libmlx5's\n%x", remote.Key, ours, theirs)
+	}
+	return err
+}
+
 func wqeAt(ring []byte, block int) []byte {
 	start := block * mlx5abi.BlockSize % len(ring)
 	wqe := make([]byte, int(ring[start+7])*mlx5abi.SegmentSize)
@@ -342,7 +381,8 @@ func (p *player) poll(most int) error {
 // opsOfCompletion gives the operations that each of libibverbs' opcodes stands for.
 var opsOfCompletion = map[uint64][]work.Op{
 	0: {work.OpSend, work.OpSendImm, work.OpSendInvalidate}, 1: {work.OpWrite, work.OpWriteImm}, 2: {work.OpRead},
-	3: {work.OpCompareSwap}, 4: {work.OpFetchAdd}, 128: {work.OpRecv}, abi.WCRecvRDMAWithImm: {work.OpRecvWriteImm},
+	3: {work.OpCompareSwap}, 4: {work.OpFetchAdd}, 5: {work.OpBind}, 6: {work.OpInvalidate},
+	128: {work.OpRecv}, abi.WCRecvRDMAWithImm: {work.OpRecvWriteImm},
 }
 
 // completionOf keeps the fields that work.Completion gives a meaning.

@@ -165,6 +165,9 @@ func (q *qp) completeRecv(entry *mlx5abi.CQE, done *work.Completion) (freed int)
 func (c *cq) completeShared(q *qp, entry *mlx5abi.CQE, done *work.Completion) (freed int) {
 	slot := entry.WQECounter.Get()
 	q.decodeRecv(entry, done)
+	if q.kind == abi.QPTXRCTgt { // q stands for every target of the domain
+		done.QPN = entry.SopDropQPN.Get() & mask24
+	}
 	c.release()
 	// The card has used up the receive on a page that wasn't present. The kernel
 	// fetches that, and the sender tries again.

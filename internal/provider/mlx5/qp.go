@@ -26,6 +26,7 @@ type qp struct {
 	granted        abi.QPCap
 	sendCQ, recvCQ *cq
 	rings, rawSend []byte // a raw packet queue pair has its send ring apart
+	destroyed      bool   // the card has let go of it
 }
 
 func (d *driver) CreateQP(request ioctl.QPRequest, sendCQ, recvCQ provider.CQ, shared provider.SRQ) (provider.QP, error) {
@@ -37,14 +38,14 @@ func (d *driver) CreateQP(request ioctl.QPRequest, sendCQ, recvCQ provider.CQ, s
 	if err != nil {
 		return nil, err
 	}
-	q := &qp{kind: request.Type, connected: !raw && request.Type != abi.QPTUD, driver: d, granted: shape.granted}
+	q := &qp{kind: request.Type, connected: request.Type == abi.QPTRC || request.Type == abi.QPTUC, driver: d, granted: shape.granted}
 	q.sendCQ, _ = sendCQ.(*cq)
 	q.recvCQ, _ = recvCQ.(*cq)
 	q.srq, _ = shared.(*srq)
 	if q.record, err = d.records.get(); err != nil {
 		return nil, err
 	}
-	if d.hasUserIndexes() {
+	if q.hasUserIndex() {
 		q.key = d.qps.getIndex()
 	}
 	if err = q.mapRings(shape); err == nil {
@@ -56,9 +57,11 @@ func (d *driver) CreateQP(request ioctl.QPRequest, sendCQ, recvCQ provider.CQ, s
 	}
 	q.send.flagWords = flagWords(request.SignalAll)
 	q.recv.held = raw
-	d.qps.add(q)
 	return q, nil
 }
+
+// hasUserIndex is false for an XRC target, whose CQEs name an SRQ.
+func (q *qp) hasUserIndex() bool { return q.driver.hasUserIndexes() && q.kind != abi.QPTXRCTgt }
 
 // mapRings puts the send ring straight after the receive ring, where the kernel
 // expects it.
@@ -82,7 +85,7 @@ func (q *qp) mapRings(shape qpShape) error {
 	}
 	// With no send ring, a stray CQE still needs a request to be held against.
 	q.send.ring, q.send.requests = view[block](sendRing), make([]sendRequest, max(shape.sendBlocks, 1))
-	q.send.depth = shape.granted.MaxSendWR
+	q.send.depth, q.send.requestBlocks = shape.granted.MaxSendWR, uint32(shape.requestBlocks)
 	q.recv.ring, q.recv.ids = view[segment](q.rings[:recvSize]), make([]uint64, shape.recvSlots)
 	q.recv.depth, q.recv.stride = shape.granted.MaxRecvWR, shape.recvStride/mlx5abi.SegmentSize
 	return nil
@@ -126,7 +129,7 @@ func (q *qp) create(request ioctl.QPRequest, shape qpShape) error {
 func (q *qp) giveBack() {
 	q.driver.records.put(q.record)
 	q.driver.uars.put(q.send.register)
-	if q.driver.hasUserIndexes() {
+	if q.hasUserIndex() {
 		q.driver.qps.putIndex(q.key)
 	}
 }
@@ -144,6 +147,13 @@ func (q *qp) Modify(request *abi.ModifyQP) error {
 	if err := q.driver.device.ModifyQP(request, ioctl.Private{}); err != nil {
 		return err
 	}
+	if request.QPState == abi.QPSReset {
+		*q.record = record{}
+	}
+	// Not at creation: a QPN may then still be the key of a queue pair that is closing.
+	if request.QPState == abi.QPSInit && q.kind != abi.QPTXRCTgt {
+		q.driver.qps.add(q)
+	}
 	// The card takes raw packets as soon as it has receives, even in INIT.
 	if q.kind == abi.QPTRawPacket {
 		q.recv.held = request.QPState < abi.QPSRTR
@@ -152,28 +162,31 @@ func (q *qp) Modify(request *abi.ModifyQP) error {
 	return nil
 }
 
-func (q *qp) Clear() provider.Dropped {
-	*q.record = record{}
-	q.send.next = 0
-	return q.dropRequests()
+func (q *qp) Destroy() error {
+	err := q.driver.device.Destroy(abi.ObjectQP, q.handle)
+	q.destroyed = err == nil
+	return err
 }
 
-func (q *qp) dropRequests() provider.Dropped {
-	q.recvCQ.clean(q)
+func (q *qp) Clear() provider.Dropped {
+	var dropped provider.Dropped
+	if q.recvCQ != nil {
+		dropped.Shared = q.recvCQ.clean(q)
+	}
 	if q.sendCQ != q.recvCQ {
 		q.sendCQ.clean(q)
 	}
-	return provider.Dropped{Sends: q.send.clear(), Recvs: q.recv.clear()}
+	q.send.next, q.send.windows = 0, windowRequests{}
+	dropped.Sends, dropped.Recvs = q.send.clear(), q.recv.clear()
+	return dropped
 }
 
-// Close may unmap the rings even if the card still has them, since the kernel
+// Free may unmap the rings even if the card still has them, since the kernel
 // keeps their pages.
-func (q *qp) Close() (provider.Dropped, error) {
-	err := q.driver.device.Destroy(abi.ObjectQP, q.handle)
-	dropped := q.dropRequests()
+func (q *qp) Free() error {
 	q.driver.qps.remove(q)
-	if err == nil {
+	if q.destroyed {
 		q.giveBack()
 	}
-	return dropped, errors.Join(err, q.unmapRings())
+	return q.unmapRings()
 }

@@ -216,6 +216,9 @@ func (k *recordedKernel) normalizeQP(ours, theirs *ioctl.Command) {
 		k.fail("we asked for payloads inside CQEs")
 	}
 	request.Flags |= theirRequest.Flags & mlx5abi.QPFlagScatterCQE
+	if *in[uint8](ours, abi.AttrCreateQPType) == abi.QPTXRCTgt { // we spend no ring or BlueFlame register on it
+		request.BufAddr, request.BFRegIndex = theirRequest.BufAddr, theirRequest.BFRegIndex
+	}
 	// The inline room follows from the size of a send ring's slots.
 	request.SQWQECount = theirRequest.SQWQECount
 	in[abi.QPCap](ours, abi.AttrCreateQPCap).MaxInlineData = in[abi.QPCap](theirs, abi.AttrCreateQPCap).MaxInlineData

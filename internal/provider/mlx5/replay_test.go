@@ -65,14 +65,17 @@ func TestSoakDifferential(t *testing.T) {
 	differential(t, 200, 10000)
 }
 
-// TestTranscriptsAreLibmlx5s records them again.
+// TestTranscriptsAreLibmlx5s records them again. Another release of libmlx5 may
+// differ in bytes that mean nothing, so its transcript is played instead.
 func TestTranscriptsAreLibmlx5s(t *testing.T) {
 	if testing.Short() {
 		t.Skip("it runs no code of ours")
 	}
 	t.Parallel()
 	if version := mlx5test.Output(t, nil, "sh", "-c", "readlink /usr/lib/*/libmlx5.so.1"); !strings.Contains(version, ".44.") {
-		t.Skipf("they were recorded from rdma-core 44, and this is %s", version)
+		t.Logf("they were recorded from rdma-core 44, and this is %s: playing a fresh one", version)
+		replay(t, mlx5test.Output(t, nil, filepath.Join(oracle, "run"), "show", "no-scatter,extras"))
+		return
 	}
 	mlx5test.Output(t, nil, filepath.Join(oracle, "run"), "check")
 }

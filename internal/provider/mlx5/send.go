@@ -5,11 +5,9 @@ package mlx5
 // record, and the record before the register.
 
 import (
-	"errors"
-	"fmt"
-
 	"github.com/goverbs/goverbs/internal/kernel/abi"
 	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5abi"
+	"github.com/goverbs/goverbs/internal/provider/route"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
@@ -19,6 +17,9 @@ type sendQueue struct {
 	ring     []block
 	requests []sendRequest // by a WQE's first block, which is what its CQE names
 	register register
+	// requestBlocks is the size of the longest ordinary request.
+	requestBlocks uint32
+	windows       windowRequests
 	// flagWords has the second half of the control segment for each set of flags.
 	flagWords [controlFlags + 1]uint64
 }
@@ -60,12 +61,10 @@ func flagWords(signalAll bool) (all [controlFlags + 1]uint64) {
 	return all
 }
 
-var errNoWindows = fmt.Errorf("the mlx5 provider has no memory windows to invalidate: %w", errors.ErrUnsupported)
-
 // isPlain reports whether a request is of the commonest kind, whose WQE is a
 // control segment and one data segment.
 func (q *qp) isPlain(request *work.Send) bool {
-	return request.Op == work.OpSend && len(request.Local) == 1 && request.Local[0].Length > 0 && q.connected
+	return request.Op == work.OpSend && len(request.Local) == 1 && request.Local[0].Length > 0 && q.connected && !q.send.windows.active
 }
 
 // PostSend is postChain, with a short cut for a lone plain send.
@@ -97,7 +96,7 @@ func (q *qp) postChain(requests []work.Send) (int, error) {
 			first[1].setData(&request.Local[0])
 			first[0] = segment{q.controlWord(s.next, mlx5abi.OpSend, 2), s.flagWords[request.Flags&controlFlags]}
 			size = 2
-		} else if encoded, refusal := q.encode(first, request); refusal == nil {
+		} else if encoded, refusal := q.encodeAny(first, request, posted+uint32(i)+1); refusal == nil {
 			size = encoded
 		} else {
 			count, err = i, refusal
@@ -111,15 +110,21 @@ func (q *qp) postChain(requests []work.Send) (int, error) {
 		return 0, err
 	}
 	s.posted.Store(posted + uint32(count))
+	q.ringSend(last, size, count == 1)
+	return count, err
+}
 
+// ringSend rings for all that has been written. The last WQE starts at that
+// block and has size segments. If it is alone, it may go by BlueFlame.
+func (q *qp) ringSend(last, size uint32, alone bool) {
+	s := &q.send
 	word, blocks := &q.record[mlx5abi.RecordSend], be32(s.next&0xffff)
-	if count == 1 && size > 1 && size*mlx5abi.SegmentSize <= s.register.half {
+	if alone && size > 1 && size*mlx5abi.SegmentSize <= s.register.half {
 		ringBlueFlame(word, blocks, s.register.nextHalf(), &s.ring[0], uintptr(last)*mlx5abi.BlockSize,
 			uintptr(len(s.ring))*mlx5abi.BlockSize-1, uintptr(s.next-last)*mlx5abi.BlockSize)
 	} else {
 		ringDoorbell(word, blocks, s.register.nextHalf(), s.blockAt(last)[0][0])
 	}
-	return count, err
 }
 
 // controlWord returns the first half of the control segment of the WQE at a block.
@@ -133,14 +138,25 @@ func (s *sendQueue) requestAt(block uint32) *sendRequest {
 
 func (s *sendQueue) blockAt(index uint32) *block { return &s.ring[int(index)&(len(s.ring)-1)] }
 
-// encode writes the next WQE, and returns its size in segments. All that comes
-// before the data fits the first block, and so never wraps.
+// encodeAny writes the next WQE, and returns its size in segments.
+func (q *qp) encodeAny(first *block, request *work.Send, ordinal uint32) (size uint32, err error) {
+	if q.send.windows.active || request.Op == work.OpInvalidate {
+		return q.encodeAmongWindows(first, request, ordinal)
+	}
+	return q.encode(first, request)
+}
+
+// encode is encodeAny for an ordinary request. All that comes before the data
+// fits the first block, and so never wraps.
 func (q *qp) encode(first *block, request *work.Send) (size uint32, err error) {
 	s := &q.send
 	var imm uint32
 	size = 1
+	if q.kind == abi.QPTXRCIni {
+		first[1] = segment{words(request.Dest.SRQ, 0), 0}
+		size = 2
+	}
 	switch request.Op {
-	case work.OpSend:
 	case work.OpSendImm:
 		imm = request.Imm
 	case work.OpSendInvalidate:
@@ -149,18 +165,17 @@ func (q *qp) encode(first *block, request *work.Send) (size uint32, err error) {
 		imm = request.Imm
 		fallthrough
 	case work.OpWrite, work.OpRead:
-		first[1].setRemote(&request.Remote)
-		size = 2
+		first[size].setRemote(&request.Remote)
+		size++
 	case work.OpCompareSwap:
-		first[1].setRemote(&request.Remote)
-		first[2] = segment{be64(request.Operand), be64(request.Compare)}
-		size = 3
+		first[size].setRemote(&request.Remote)
+		first[size+1] = segment{be64(request.Operand), be64(request.Compare)}
+		size += 2
 	case work.OpFetchAdd:
-		first[1].setRemote(&request.Remote)
-		first[2] = segment{be64(request.Operand), 0}
-		size = 3
+		first[size].setRemote(&request.Remote)
+		first[size+1] = segment{be64(request.Operand), 0}
+		size += 2
 	default:
-		return 0, errNoWindows
 	}
 	switch q.kind {
 	case abi.QPTRawPacket:
@@ -183,7 +198,7 @@ func (s *segment) setRemote(remote *work.Remote) {
 
 // setDest fills the rest of a UD send's first block.
 func (b *block) setDest(dest *work.Dest) {
-	copy(abi.SliceBytes(b[1:]), dest.Route[:])
+	copy(abi.SliceBytes(b[1:]), route.Bytes(&dest.Route))
 	address := abi.At[mlx5abi.AV](abi.SliceBytes(b[1:]), 0)
 	address.Key[0].Set(dest.QKey)
 	address.DQPDCT.Set(dest.QPN | mlx5abi.ExtendedAV)

@@ -24,9 +24,9 @@ const (
 // qpShape is the size of a queue pair's rings. The kernel takes it on trust,
 // and pins whatever memory it implies.
 type qpShape struct {
-	granted               abi.QPCap
-	sendBlocks            int
-	recvSlots, recvStride int
+	granted                   abi.QPCap
+	sendBlocks, requestBlocks int
+	recvSlots, recvStride     int
 }
 
 func (s qpShape) recvShift() uint32 { return uint32(bits.Len(uint(s.recvStride >> 1))) }
@@ -48,11 +48,11 @@ func (d *driver) shapeQP(request ioctl.QPRequest) (qpShape, error) {
 	return shape, nil
 }
 
-// headerSize is the most bytes that precede the data of a send, leaving atomics
-// aside: they have one data segment, and always fit a block.
+// headerSize is the most bytes that precede the data of a send, leaving aside
+// RC's atomics: they have one data segment, and always fit a block.
 func headerSize(kind uint8) int {
 	switch kind {
-	case abi.QPTUD:
+	case abi.QPTUD, abi.QPTXRCIni:
 		return 4 * mlx5abi.SegmentSize
 	case abi.QPTRawPacket:
 		return 3 * mlx5abi.SegmentSize
@@ -78,7 +78,11 @@ func (d *driver) shapeSend(shape *qpShape, kind uint8, asked abi.QPCap) error {
 	if most := min(int(d.limits.MaxSendWQEBB), maxRingSlots) / blocks; int(asked.MaxSendWR) > most {
 		return tooLarge(fmt.Sprintf("sends of %d bytes each (fewer slices or inline bytes make them smaller)", size), asked.MaxSendWR, most)
 	}
+	shape.requestBlocks = blocks
 	shape.sendBlocks = powerOfTwo(int(asked.MaxSendWR) * blocks)
+	if kind != abi.QPTUD && kind != abi.QPTRawPacket { // an empty queue must have room for a bind
+		shape.sendBlocks = max(shape.sendBlocks, powerOfTwo(bindBlocks))
+	}
 	shape.granted.MaxSendWR, shape.granted.MaxSendSGE = asked.MaxSendWR, asked.MaxSendSGE
 	shape.granted.MaxInlineData = uint32(min(size-header, room) - inlinePrefix)
 	return nil

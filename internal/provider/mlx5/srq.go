@@ -18,11 +18,13 @@ import (
 )
 
 type srq struct {
-	driver *driver
-	handle uint32
-	record *record
-	ring   []segment
-	stride int // segments in a slot: a link, and then the data
+	driver         *driver
+	handle, number uint32
+	// targets is what the CQEs of an XRC SRQ lead to, in place of a queue pair.
+	targets *qp
+	record  *record
+	ring    []segment
+	stride  int // segments in a slot: a link, and then the data
 
 	mu         sync.Mutex // several CQs free slots
 	slots      []srqSlot
@@ -37,7 +39,7 @@ type srqSlot struct {
 	posted bool
 }
 
-func (d *driver) CreateSRQ(request ioctl.SRQRequest) (provider.SRQ, error) {
+func (d *driver) CreateSRQ(request ioctl.SRQRequest, completions provider.CQ) (provider.SRQ, error) {
 	if most := min(int(d.limits.MaxSRQRecvWR), maxRingSlots) - 1; int(request.MaxWR) > most {
 		return nil, tooLarge("shared receives", request.MaxWR, most)
 	}
@@ -52,11 +54,27 @@ func (d *driver) CreateSRQ(request ioctl.SRQRequest) (provider.SRQ, error) {
 	if s.record, err = d.records.get(); err != nil {
 		return nil, err
 	}
+	if request.XRC {
+		s.targets = &qp{kind: abi.QPTXRCTgt, key: d.qps.getIndex(), srq: s, driver: d}
+		s.targets.recvCQ, _ = completions.(*cq)
+		s.targets.send.requests = make([]sendRequest, 1) // as in mapRings
+	}
 	if err := s.create(request); err != nil {
-		d.records.put(s.record)
+		s.giveBack()
 		return nil, errors.Join(err, unmapRing(abi.SliceBytes(s.ring)))
 	}
+	if request.XRC {
+		d.qps.add(s.targets)
+	}
 	return s, nil
+}
+
+// giveBack lets other queues have what the card no longer ties to this one.
+func (s *srq) giveBack() {
+	s.driver.records.put(s.record)
+	if s.targets != nil {
+		s.driver.qps.putIndex(s.targets.key)
+	}
 }
 
 func (s *srq) create(request ioctl.SRQRequest) error {
@@ -71,8 +89,12 @@ func (s *srq) create(request ioctl.SRQRequest) error {
 	// The kernel works out the ring's size from these two.
 	request.MaxWR, request.MaxSGE = uint32(len(s.slots)-1), uint32(s.stride-1)
 	command := mlx5abi.CreateSRQ{BufAddr: abi.Address(mem), DBAddr: s.record.address()}
+	if request.XRC {
+		command.UIdx = s.targets.key
+	}
 	var reply mlx5abi.CreateSRQResp
 	s.handle, err = s.driver.device.CreateSRQ(request, ioctl.Private{In: abi.Bytes(&command), Out: abi.Bytes(&reply)})
+	s.number = reply.SRQN
 	return ringError(err, mem)
 }
 
@@ -146,6 +168,8 @@ func (s *srq) postAgain(slot uint16) bool {
 
 func (s *srq) Handle() uint32 { return s.handle }
 
+func (s *srq) Number() uint32 { return s.number }
+
 func (s *srq) SetLimit(limit int) error {
 	return s.driver.device.ModifySRQ(abi.ModifySRQ{SRQHandle: s.handle, AttrMask: abi.SRQLimit, SRQLimit: uint32(limit)}, ioctl.Private{})
 }
@@ -156,8 +180,12 @@ func (s *srq) Resize(int) error {
 
 func (s *srq) Close() error {
 	err := s.driver.device.Destroy(abi.ObjectSRQ, s.handle)
+	if s.targets != nil {
+		s.targets.recvCQ.clean(s.targets)
+		s.driver.qps.remove(s.targets)
+	}
 	if err == nil {
-		s.driver.records.put(s.record)
+		s.giveBack()
 	}
 	return errors.Join(err, unmapRing(abi.SliceBytes(s.ring)))
 }

@@ -11,6 +11,10 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
+
+	"github.com/goverbs/goverbs/internal/kernel/abi"
+	"github.com/goverbs/goverbs/internal/kernel/ioctl"
 	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5test"
 	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/internal/tool/conformance"
@@ -43,8 +47,8 @@ func TestConformance(t *testing.T) {
 		suite := keep(conformance.Open(address, address))(t)
 		for _, c := range conformance.Cases() {
 			want := conformance.Passed
-			if strings.HasPrefix(c.Name, "window/") {
-				want = conformance.Unsupported
+			if strings.HasPrefix(c.Name, "xrc/") && config.CQEVersion0 {
+				want = conformance.NotOffered
 			}
 			if result := suite.Run(t.Context(), c); result.Outcome != want {
 				t.Errorf("%s: %s: %s", c.Name, result.Outcome, result.Detail)
@@ -171,29 +175,90 @@ func TestMulticast(t *testing.T) {
 	check.OK(t, qp.DetachMulticast(group, 0))
 }
 
-func TestRemovalWakesAWaiter(t *testing.T) {
-	h := newHost(t, mlx5test.Config{})
-	cq := h.newCQ(8)
-	qp := h.connect(uverbs.QPConfig{SendCQ: cq})
-	check.Must(qp.PostRecv(make([]work.Recv, 1)))
-	go h.card.Remove()
-	if _, err := cq.Wait(t.Context(), make([]work.Completion, 1)); !errors.Is(err, uverbs.ErrDeviceRemoved) {
-		t.Errorf("the wait gave %v", err)
+func TestRemovalAndFailureWakeEveryWaiter(t *testing.T) {
+	for name, end := range map[string]func(*mlx5test.Card){"removal": (*mlx5test.Card).Remove, "fatal error": (*mlx5test.Card).Fail} {
+		t.Run(name, func(t *testing.T) {
+			h := newHost(t, mlx5test.Config{})
+			cq, channel := h.newCQ(8), check.Must(h.device.CreateChannel())
+			qp := h.connect(uverbs.QPConfig{SendCQ: cq})
+			check.Must(qp.PostRecv(make([]work.Recv, 1)))
+			woken := make(chan error)
+			go func() { _, err := cq.Wait(t.Context(), make([]work.Completion, 1)); woken <- err }()
+			go func() { _, err := channel.Next(t.Context()); woken <- err }()
+			go func() {
+				var err error
+				for err == nil {
+					_, err = h.device.NextEvent(t.Context())
+				}
+				woken <- err
+			}()
+			end(h.card)
+			for range 3 {
+				check.Is(t, <-woken, uverbs.ErrDeviceRemoved)
+			}
+			_, err := qp.PostSend(make([]work.Send, 1))
+			check.Is(t, err, uverbs.ErrDeviceRemoved)
+		})
 	}
-	// The queue pair may hear of it a moment later.
-	for deadline := time.Now().Add(time.Minute); ; time.Sleep(time.Millisecond) {
-		if _, err := qp.PostSend(make([]work.Send, 1)); errors.Is(err, uverbs.ErrDeviceRemoved) {
-			break
-		} else if time.Now().After(deadline) {
-			t.Fatalf("a post gave %v", err)
+}
+
+func TestSlowDestructionStallsNoOtherQueuePair(t *testing.T) {
+	destroying, finish := make(chan struct{}), make(chan struct{})
+	var first sync.Once
+	h := newHost(t, mlx5test.Config{Intercept: func(command *ioctl.Command) error {
+		if command.Object == abi.ObjectQP && command.Method == abi.MethodQPDestroy {
+			first.Do(func() { close(destroying); <-finish })
 		}
+		return nil
+	}})
+	config := uverbs.QPConfig{SendCQ: h.newCQ(64), SRQ: check.Must(h.pd.CreateSRQ(uverbs.SRQConfig{Depth: 4}))}
+	closing, closed := h.connect(config), make(chan error)
+	go func() { closed <- closing.Close() }()
+	<-destroying
+
+	other := h.connect(config)
+	check.Must(config.SRQ.PostRecv([]work.Recv{{ID: 7}}))
+	check.Must(other.PostSend([]work.Send{{Op: work.OpSend}}))
+	if got := h.succeed(config.SendCQ, 1)[0]; got.ID != 7 || got.QPN != other.Number() {
+		t.Errorf("got %+v", got)
+	}
+	close(finish)
+	check.OK(t, <-closed)
+}
+
+func TestBindFitsTheShallowestQueue(t *testing.T) {
+	h := newHost(t, mlx5test.Config{})
+	cq, window := h.newCQ(8), check.Must(h.pd.AllocMW(uverbs.MWType2))
+	qp := h.connect(uverbs.QPConfig{SendCQ: cq, SendDepth: 1, SignalAll: true})
+	for range 10 {
+		remote := check.Must(qp.PostBind(window, uverbs.Bind{Range: h.mr.Local(0, 8), Access: uverbs.RemoteRead}))
+		h.succeed(cq, 1)
+		check.Must(qp.PostSend([]work.Send{{Op: work.OpInvalidate, Remote: remote}}))
+		h.succeed(cq, 1)
+	}
+}
+
+func TestProbeNamesWhatTheKernelLacks(t *testing.T) {
+	check.OK(t, uverbs.Probe(mlx5test.Attach(t, mlx5test.Config{}).Name))
+	for text, lacking := range map[string]method{
+		"create a context": {abi.ObjectDevice, abi.MethodGetContext},
+		"GID table":        {abi.ObjectDevice, abi.MethodQueryGIDTable},
+		"create a QP":      {abi.ObjectQP, abi.MethodQPCreate},
+	} {
+		card := mlx5test.Attach(t, mlx5test.Config{Intercept: func(command *ioctl.Command) error {
+			if (method{command.Object, command.Method}) == lacking {
+				return unix.EPROTONOSUPPORT
+			}
+			return nil
+		}})
+		check.Is(t, uverbs.Probe(card.Name), errors.ErrUnsupported, text, "Linux 5.10")
 	}
 }
 
 func TestListingSaysThatNoCardHasRunIt(t *testing.T) {
 	card, devices := mlx5test.Attach(t, mlx5test.Config{}), check.Must(inventory.List())
 	listed := devices[slices.IndexFunc(devices, func(d inventory.Device) bool { return d.Name == card.Name })]
-	if listed.Err != nil || listed.Limits.MWs != 0 || !strings.Contains(listed.Note, "has not run on a card") {
+	if listed.Err != nil || listed.Limits.MWs == 0 || !strings.Contains(listed.Note, "has not run on a card") {
 		t.Errorf("got %+v", listed)
 	}
 }

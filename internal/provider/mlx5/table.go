@@ -37,9 +37,11 @@ func (t *qpTable) add(q *qp) {
 	leaf.Load()[q.key%leafSize].Store(q)
 }
 
-// remove leaves alone a newer queue pair that was given the same QPN.
+// remove does nothing if q was never added.
 func (t *qpTable) remove(q *qp) {
-	t.leaves[q.key>>leafBits].Load()[q.key%leafSize].CompareAndSwap(q, nil)
+	if leaf := t.leaves[q.key>>leafBits].Load(); leaf != nil {
+		leaf[q.key%leafSize].CompareAndSwap(q, nil)
+	}
 }
 
 func (t *qpTable) getIndex() uint32 {

@@ -116,9 +116,10 @@ func (cq *completionQueue) decode(wc *abi.WC, c *work.Completion) (retired int, 
 
 // purge removes a queue pair's unpolled completions. It moves the others
 // towards the producer, whose side of the ring the kernel may still be writing.
-func (cq *completionQueue) purge(qpn uint32) {
+// It returns the IDs of the shared receives among them.
+func (cq *completionQueue) purge(qpn uint32) (shared []uint64) {
 	if cq.lost != nil {
-		return
+		return nil
 	}
 	first, kept := cq.ring.consumer(), cq.ring.producer()
 	for index := kept; index != first; {
@@ -128,10 +129,13 @@ func (cq *completionQueue) purge(qpn uint32) {
 			kept = (kept - 1) & cq.ring.mask
 			*cq.at(kept) = *wc
 		} else if q := cq.driver.queues.get(token(wc.WRID).queue()); q != nil && q.srq != nil {
-			q.srq.retire(token(wc.WRID).place())
+			if request, known := q.srq.retire(token(wc.WRID).place()); known {
+				shared = append(shared, request.id)
+			}
 		}
 	}
 	cq.ring.consumed(kept)
+	return shared
 }
 
 func (cq *completionQueue) Arm(solicitedOnly bool) error {

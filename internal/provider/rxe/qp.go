@@ -3,6 +3,7 @@ package rxe
 import (
 	"errors"
 	"fmt"
+	"sync"
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
@@ -25,6 +26,12 @@ type queuePair struct {
 	sends, recvs       ledger
 	backlog            uint64      // the weight posted since sendRing was last seen empty
 	failed             atomic.Bool // it may be in the error state
+
+	// kernel keeps a poller from using the handle once another may have it.
+	kernel struct {
+		sync.Mutex
+		destroyed bool
+	}
 }
 
 func (d *driver) CreateQP(request ioctl.QPRequest, sendCQ, recvCQ provider.CQ, _ provider.SRQ) (provider.QP, error) {
@@ -57,7 +64,7 @@ func (d *driver) CreateQP(request ioctl.QPRequest, sendCQ, recvCQ provider.CQ, _
 		qp.recvRing, err = mapRing(d.device, rings.RQMI, int(qp.granted.MaxRecvWR), recvHeaderSize+int(qp.granted.MaxRecvSGE)*sgeSize)
 	}
 	if err != nil {
-		return nil, errors.Join(err, d.device.Destroy(abi.ObjectQP, qp.handle), qp.free())
+		return nil, errors.Join(err, qp.Destroy(), qp.Free())
 	}
 	return qp, nil
 }
@@ -98,6 +105,11 @@ func (qp *queuePair) noteFailure() {
 // flushLateReceives makes rxe do what a card does unasked: flush the receives
 // posted to a queue pair that is already in the error state.
 func (qp *queuePair) flushLateReceives() {
+	qp.kernel.Lock()
+	defer qp.kernel.Unlock()
+	if qp.kernel.destroyed {
+		return
+	}
 	device := qp.driver.device
 	if now, err := device.QueryQP(qp.handle, abi.QPState); err == nil && now.QPState == abi.QPSErr {
 		// Should this fail, the device is gone, which the caller hears otherwise.
@@ -119,9 +131,9 @@ func (qp *queuePair) Modify(request *abi.ModifyQP) error {
 }
 
 func (qp *queuePair) Clear() provider.Dropped {
-	qp.sendCQ.purge(qp.number)
-	if qp.recvCQ != qp.sendCQ {
-		qp.recvCQ.purge(qp.number)
+	shared := qp.recvCQ.purge(qp.number)
+	if qp.sendCQ != qp.recvCQ {
+		qp.sendCQ.purge(qp.number)
 	}
 	for _, r := range []*ring{&qp.sendRing, &qp.recvRing} {
 		if r.mem != nil {
@@ -129,16 +141,17 @@ func (qp *queuePair) Clear() provider.Dropped {
 		}
 	}
 	qp.failed.Store(false)
-	return provider.Dropped{Sends: qp.sends.drop(), Recvs: qp.recvs.drop()}
+	return provider.Dropped{Sends: qp.sends.drop(), Recvs: qp.recvs.drop(), Shared: shared}
 }
 
-func (qp *queuePair) Close() (provider.Dropped, error) {
-	err := qp.driver.device.Destroy(abi.ObjectQP, qp.handle)
-	dropped := qp.Clear()
-	return dropped, errors.Join(err, qp.free())
+func (qp *queuePair) Destroy() error {
+	qp.kernel.Lock()
+	qp.kernel.destroyed = true
+	qp.kernel.Unlock()
+	return qp.driver.device.Destroy(abi.ObjectQP, qp.handle)
 }
 
-func (qp *queuePair) free() error {
+func (qp *queuePair) Free() error {
 	qp.driver.queues.remove(qp.sends.index)
 	qp.driver.queues.remove(qp.recvs.index)
 	return errors.Join(qp.sendRing.unmap(qp.driver.device), qp.recvRing.unmap(qp.driver.device))

@@ -11,6 +11,7 @@ import (
 	"github.com/goverbs/goverbs/internal/kernel/abi"
 	"github.com/goverbs/goverbs/internal/kernel/ioctl"
 	"github.com/goverbs/goverbs/internal/provider"
+	"github.com/goverbs/goverbs/internal/provider/route"
 	"github.com/goverbs/goverbs/internal/provider/rxe/rxeabi"
 )
 
@@ -27,18 +28,26 @@ func Open(device *ioctl.Device) (provider.Context, error) {
 	return &driver{device: device}, nil
 }
 
-var errQPType = fmt.Errorf("rxe has only RC, UC and UD queue pairs: %w", errors.ErrUnsupported)
+var (
+	errQPType = fmt.Errorf("rxe has only RC, UC and UD queue pairs: %w", errors.ErrUnsupported)
+	errOldAH  = fmt.Errorf("this kernel's Soft-RoCE doesn't number its address handles, as that of Linux 5.16 does: %w", errors.ErrUnsupported)
+)
 
 func (d *driver) AllocPD() (uint32, error) { return d.device.AllocPD(ioctl.Private{}) }
 
-func (d *driver) CreateAH(pd uint32, path abi.AHAttr, _ bool) (handle uint32, route [48]byte, err error) {
+func (d *driver) CreateAH(pd uint32, path abi.AHAttr, _ bool) (handle uint32, encoded route.Route, err error) {
 	var reply rxeabi.CreateAHResp
 	handle, err = d.device.CreateAH(pd, path, ioctl.Private{Out: abi.Bytes(&reply)})
-	binary.NativeEndian.PutUint32(route[:], reply.AHNum)
-	return handle, route, err
+	if err == nil && reply.AHNum == 0 {
+		return 0, encoded, errors.Join(errOldAH, d.device.Destroy(abi.ObjectAH, handle))
+	}
+	binary.NativeEndian.PutUint32(route.Bytes(&encoded), reply.AHNum)
+	return handle, encoded, err
 }
 
-func (*driver) Windows() bool { return true }
+func (*driver) Features() provider.Features {
+	return provider.Features{Windows: true, Drain: true, RawEventReads: true}
+}
 
 // Tuning holds under emulation too.
 func (*driver) Tuning() provider.Tuning {

@@ -6,6 +6,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/kernel/abi"
 	"github.com/goverbs/goverbs/internal/provider"
+	"github.com/goverbs/goverbs/internal/provider/route"
 	"github.com/goverbs/goverbs/internal/provider/rxe/rxeabi"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
@@ -105,7 +106,7 @@ func putArguments(wqe *rxeabi.SendWQE, request *work.Send) {
 			ud := abi.At[rxeabi.UD](arguments, 0)
 			ud.RemoteQPN = dest.QPN
 			ud.RemoteQKey = dest.QKey
-			ud.AHNum = binary.NativeEndian.Uint32(dest.Route[:])
+			ud.AHNum = binary.NativeEndian.Uint32(route.Bytes(&dest.Route))
 		}
 	}
 }

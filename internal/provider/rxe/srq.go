@@ -32,7 +32,7 @@ type sharedPlace struct {
 	posted bool
 }
 
-func (d *driver) CreateSRQ(request ioctl.SRQRequest) (provider.SRQ, error) {
+func (d *driver) CreateSRQ(request ioctl.SRQRequest, _ provider.CQ) (provider.SRQ, error) {
 	var reply rxeabi.CreateSRQResp
 	handle, err := d.device.CreateSRQ(request, ioctl.Private{Out: abi.Bytes(&reply)})
 	if err != nil {
@@ -48,6 +48,7 @@ func (d *driver) CreateSRQ(request ioctl.SRQRequest) (provider.SRQ, error) {
 }
 
 func (srq *sharedQueue) Handle() uint32 { return srq.handle }
+func (*sharedQueue) Number() uint32     { return 0 }
 
 func (srq *sharedQueue) grow(depth int) {
 	srq.mu.Lock()

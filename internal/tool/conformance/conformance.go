@@ -1,8 +1,8 @@
 // Package conformance runs every verb on a device, in loopback or towards a
 // second device, and checks the data. It is what "rpctool selftest" runs.
 //
-// It expects what the InfiniBand specification asks for. Soft-RoCE's other
-// answers are accepted from Soft-RoCE alone.
+// It expects what the InfiniBand specification asks for. Other statuses are
+// accepted only from a device whose attributes say that it gives them.
 package conformance
 
 import (
@@ -30,17 +30,19 @@ type Case struct {
 func Cases() []Case {
 	return slices.Concat(
 		messageCases(uverbs.RC), readAndAtomicCases(), messageCases(uverbs.UC), messageCases(uverbs.UD), datagramCases(),
-		queueCases(), windowCases(), failureCases())
+		queueCases(), windowCases(), xrcCases(), failureCases())
 }
 
 // An Outcome is how a Case ended.
 type Outcome string
 
-// The outcomes. Unsupported means that the device lacks what the Case needs.
+// The outcomes. Unsupported means that the device lacks what the Case needs,
+// and NotOffered that it lacks the Case's whole transport, which is optional.
 const (
 	Passed      Outcome = "passed"
 	Failed      Outcome = "failed"
 	Unsupported Outcome = "unsupported"
+	NotOffered  Outcome = "not offered"
 )
 
 // A Result reports on one Case.
@@ -58,8 +60,6 @@ type port struct {
 	address uverbs.Address
 	device  *uverbs.Context
 }
-
-func (p port) isRXE() bool { return p.device.Device().Driver == "rxe" }
 
 // Open opens the devices of two addresses of this host. For loopback, give the
 // same one twice.
@@ -88,6 +88,8 @@ func (s *Suite) Run(ctx context.Context, c Case) Result {
 	switch err := errors.Join(r.run(c), r.close()); {
 	case err == nil:
 		return Result{Name: c.Name, Outcome: Passed}
+	case errors.Is(err, errNoXRC):
+		return Result{c.Name, NotOffered, err.Error()}
 	case errors.Is(err, errors.ErrUnsupported):
 		return Result{c.Name, Unsupported, err.Error()}
 	default:

@@ -31,10 +31,12 @@ func open(t *testing.T, requester, responder netip.Addr) *Suite {
 }
 
 func runAll(t *testing.T, suite *Suite) {
+	attr := suite.responder.device.Attr()
 	for _, c := range Cases() {
 		t.Run(c.Name, func(t *testing.T) {
 			switch result := suite.Run(t.Context(), c); {
-			case result.Outcome == Unsupported && (!suite.responder.isRXE() || strings.HasSuffix(c.Name, "-bounds") && strings.HasPrefix(c.Name, "window/")):
+			case result.Outcome == Unsupported && !attr.WindowBounds && strings.HasPrefix(c.Name, "window/") && strings.HasSuffix(c.Name, "-bounds"),
+				result.Outcome == NotOffered && !attr.XRC && strings.HasPrefix(c.Name, "xrc/"):
 				t.Log(result.Detail)
 			case result.Outcome != Passed:
 				t.Errorf("%s: %s", result.Outcome, result.Detail)
@@ -65,7 +67,7 @@ func TestOutcomesOtherThanPassed(t *testing.T) {
 		want Outcome
 		run  func(*rig)
 	}{
-		"unsupported": {Unsupported, func(r *rig) { r.pair(uverbs.QPConfig{Type: uverbs.XRC}) }},
+		"unsupported": {Unsupported, func(r *rig) { r.pair(uverbs.QPConfig{Type: 200}) }},
 		"byte 9000 of the memory": {Failed, func(r *rig) {
 			a, b := r.pair(uverbs.QPConfig{})
 			b.mr.Bytes()[9000]++

@@ -20,6 +20,7 @@ type end struct {
 	model          []byte
 
 	qp     *uverbs.QP
+	xrcSRQ *uverbs.SRQ // takes the receives, if qp is an XRC target
 	mtu    int
 	ah     *uverbs.AH
 	dest   *work.Dest
@@ -122,7 +123,11 @@ func (e *end) post(requests ...work.Send) {
 }
 
 func (e *end) receive(id uint64, into ...work.Local) {
-	_, err := e.qp.PostRecv([]work.Recv{{ID: id, Local: into}})
+	post := e.qp.PostRecv
+	if e.xrcSRQ != nil {
+		post = e.xrcSRQ.PostRecv
+	}
+	_, err := post([]work.Recv{{ID: id, Local: into}})
 	e.r.must(err)
 }
 

@@ -99,7 +99,7 @@ func badLocalKey(r *rig) {
 	local, _ := a.slice(0, 100)
 	local[0].Key ^= 0x55
 	r.breaks(a, work.Send{Op: work.OpWrite, Local: local, Remote: b.mr.Remote(0, 100)},
-		r.rxeAlso(work.LocalProtection, work.LocalQPOperation, work.Flushed)...)
+		r.orInexact(work.LocalProtection, work.LocalQPOperation, work.Flushed)...)
 	b.unchanged()
 }
 
@@ -107,8 +107,8 @@ func shortReceive(r *rig) {
 	a, b := r.pair(uverbs.QPConfig{})
 	b.receive(1, b.mr.Local(0, 99))
 	local, _ := a.slice(0, 100)
-	r.breaks(a, work.Send{Op: work.OpSend, Local: local}, r.rxeAlso(work.RemoteInvalidRequest, work.RemoteOperation)...)
-	b.failed(b.recvCQ, 1, r.rxeAlso(work.LocalLength, work.LocalQPOperation)...)
+	r.breaks(a, work.Send{Op: work.OpSend, Local: local}, r.orInexact(work.RemoteInvalidRequest, work.RemoteOperation)...)
+	b.failed(b.recvCQ, 1, r.orInexact(work.LocalLength, work.LocalQPOperation)...)
 	b.undefined(0, 99)
 	b.unchanged()
 }

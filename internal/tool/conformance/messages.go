@@ -41,7 +41,7 @@ func messageCases(kind uverbs.QPType) []Case {
 // eachSize calls try with sizes on both sides of a packet's end, and fresh data.
 func (r *rig) eachSize(a, b *end, try func(size int)) {
 	sizes := []int{0, 1, 61, a.mtu}
-	if a.dest == nil {
+	if a.qp.Config().Type != uverbs.UD {
 		sizes = append(sizes, a.mtu+1, 3*a.mtu+17)
 	}
 	for _, size := range sizes {

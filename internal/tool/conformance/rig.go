@@ -92,13 +92,12 @@ func (r *rig) keep(object io.Closer, err error) {
 	r.closers = append(r.closers, object)
 }
 
-// rxeAlso adds what Soft-RoCE answers to what the specification asks for, if
-// it is one of the ends.
-func (r *rig) rxeAlso(specified work.Status, quirks ...work.Status) []work.Status {
-	if !r.suite.requester.isRXE() && !r.suite.responder.isRXE() {
+// orInexact adds other statuses to the specified one, if a device may give them.
+func (r *rig) orInexact(specified work.Status, others ...work.Status) []work.Status {
+	if r.suite.requester.device.Attr().ExactStatuses && r.suite.responder.device.Attr().ExactStatuses {
 		return []work.Status{specified}
 	}
-	return append([]work.Status{specified}, quirks...)
+	return append([]work.Status{specified}, others...)
 }
 
 // pair returns a requester and a responder that are connected.

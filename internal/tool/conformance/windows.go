@@ -1,6 +1,8 @@
 package conformance
 
 import (
+	"errors"
+
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
@@ -15,6 +17,7 @@ func windowCases() []Case {
 		{"window/type-2-bounds", func(r *rig) { windowBounds(r, uverbs.MWType2) }},
 		{"window/type-2-local-invalidate", localInvalidate},
 		{"window/type-2-send-invalidate", sendInvalidate},
+		{"window/binds-fill-the-queue", manyBinds},
 	}
 }
 
@@ -82,7 +85,7 @@ func revokeWindow(r *rig) {
 }
 
 func windowBounds(r *rig, kind uverbs.MWType) {
-	r.need(!r.suite.responder.isRXE(), "Soft-RoCE checks a window's key and rights, but only its region's bounds")
+	r.need(r.suite.responder.device.Attr().WindowBounds, "the device checks a window's key and rights, but only its region's bounds")
 	w := r.openWindow(kind)
 	w.remote.Addr++
 	w.denies(w.remote)
@@ -105,4 +108,38 @@ func sendInvalidate(r *rig) {
 	r.check(c.Flags&work.HasInvalidate != 0 && c.Imm == w.remote.Key,
 		"the receive tells of key %#x, with flags %#x; key %#x was revoked", c.Imm, c.Flags, w.remote.Key)
 	w.denies(w.remote)
+}
+
+// manyBinds posts binds and writes for as long as the send queue takes them. A
+// bind may be longer than other requests, and must overwrite none.
+func manyBinds(r *rig) {
+	w := r.openWindow(uverbs.MWType1)
+	a, b := w.a, w.b
+	for range 4 {
+		b.scramble()
+		var ops []work.Op
+		for err := error(nil); err == nil; {
+			id := len(ops)
+			op := work.OpWrite
+			if id%3 == 0 {
+				op = work.OpBind
+				_, err = b.qp.PostBind(w.mw, uverbs.Bind{ID: uint64(id), Flags: work.Signaled, Range: w.mr.Local(id, 1), Access: uverbs.RemoteRead})
+			} else {
+				local, payload := b.slice(id, 1)
+				_, err = b.qp.PostSend([]work.Send{{ID: uint64(id), Op: op, Flags: work.Signaled, Local: local, Remote: a.mr.Remote(id, 1)}})
+				if err == nil {
+					a.model[id] = payload[0]
+				}
+			}
+			if err == nil {
+				ops = append(ops, op)
+			}
+			r.check(err == nil || id > 0 && errors.Is(err, work.ErrQueueFull), "request %d was refused: %w", id, err)
+		}
+		for id, op := range ops {
+			b.succeeded(b.sendCQ, uint64(id), op)
+		}
+		r.settle(b, a)
+		a.unchanged()
+	}
 }

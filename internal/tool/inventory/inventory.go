@@ -5,7 +5,6 @@ package inventory
 import (
 	"errors"
 	"fmt"
-	"net"
 	"strings"
 
 	"github.com/goverbs/goverbs/uverbs"
@@ -13,17 +12,19 @@ import (
 
 // A Device that can't be opened has an Error, and neither limits nor ports.
 type Device struct {
-	Name      string  `json:"name"`
-	Driver    string  `json:"driver"`
-	Supported bool    `json:"supported"`
-	Node      string  `json:"node"`
-	Protocol  string  `json:"protocol"`
-	Firmware  string  `json:"firmware"`
-	GUID      string  `json:"guid"`
-	Note      string  `json:"note,omitempty"`
-	Error     string  `json:"error,omitempty"`
-	Limits    *Limits `json:"limits,omitempty"`
-	Ports     []Port  `json:"ports"`
+	Name       string  `json:"name"`
+	Driver     string  `json:"driver"`
+	Supported  bool    `json:"supported"`
+	Node       string  `json:"node"`
+	Protocol   string  `json:"protocol"`
+	Firmware   string  `json:"firmware"`
+	GUID       string  `json:"guid"`
+	PCIAddress string  `json:"pci_address,omitempty"`
+	NUMANode   int     `json:"numa_node"`
+	Note       string  `json:"note,omitempty"`
+	Error      string  `json:"error,omitempty"`
+	Limits     *Limits `json:"limits,omitempty"`
+	Ports      []Port  `json:"ports"`
 
 	Err error `json:"-"`
 }
@@ -41,6 +42,7 @@ type Limits struct {
 	MWs           int    `json:"mws"`
 	ReadsInFlight int    `json:"reads_in_flight"`
 	Atomics       bool   `json:"atomics"`
+	XRC           bool   `json:"xrc"`
 }
 
 // A Port is one port of a Device.
@@ -63,11 +65,9 @@ type GID struct {
 	GID    uverbs.GID `json:"gid"`
 	Type   string     `json:"type"`
 	Netdev string     `json:"netdev"`
-}
-
-// notes has what the owner of a device should know about its driver's provider.
-var notes = map[string]string{
-	"mlx5": "the mlx5 provider is checked against libmlx5 and has not run on a card: check yours with `rpctool selftest`",
+	MTU    int        `json:"mtu"`
+	// Foreign marks a GID of another network namespace.
+	Foreign bool `json:"foreign,omitempty"`
 }
 
 // List describes every device. It fails only if the kernel can't list them.
@@ -81,7 +81,8 @@ func List() ([]Device, error) {
 		device := &devices[i]
 		*device = Device{
 			Name: d.Name, Driver: d.Driver, Supported: d.Supported, Node: d.Node, Protocol: d.Protocol,
-			Firmware: d.Firmware, GUID: formatGUID(d.NodeGUID), Note: notes[d.Driver], Ports: []Port{},
+			Firmware: d.Firmware, GUID: formatGUID(d.NodeGUID), Note: d.Note, Ports: []Port{},
+			PCIAddress: d.PCIAddress, NUMANode: d.NUMANode,
 		}
 		device.Err = device.query(d.Ports)
 		if device.Err != nil {
@@ -105,7 +106,7 @@ func (d *Device) query(ports int) (err error) {
 	a := c.Attr()
 	d.Limits = &Limits{
 		QPs: a.MaxQP, QPDepth: a.MaxQPDepth, SGEs: a.MaxSGE, CQs: a.MaxCQ, CQEntries: a.MaxCQEntries, SRQs: a.MaxSRQ,
-		MRs: a.MaxMR, MRBytes: a.MaxMRSize, MWs: a.MaxMW, ReadsInFlight: a.MaxInitiatorDepth, Atomics: a.Atomics,
+		MRs: a.MaxMR, MRBytes: a.MaxMRSize, MWs: a.MaxMW, ReadsInFlight: a.MaxInitiatorDepth, Atomics: a.Atomics, XRC: a.XRC,
 	}
 	for i := range ports {
 		p, err := c.Port(i + 1)
@@ -121,11 +122,9 @@ func (d *Device) query(ports int) (err error) {
 			MTU: int(p.MTU), MaxMTU: int(p.MaxMTU), MaxMessage: p.MaxMessage, Gbps: p.Gbps, LID: p.LID, GIDs: []GID{},
 		}
 		for _, e := range entries {
-			gid := GID{Index: e.Index, GID: e.GID, Type: e.Type.String()}
-			if link, err := net.InterfaceByIndex(e.Interface); err == nil {
-				gid.Netdev = link.Name
-			}
-			port.GIDs = append(port.GIDs, gid)
+			port.GIDs = append(port.GIDs, GID{
+				Index: e.Index, GID: e.GID, Type: e.Type.String(), Netdev: e.InterfaceName, MTU: int(e.MTU), Foreign: e.Foreign,
+			})
 		}
 		d.Ports = append(d.Ports, port)
 	}

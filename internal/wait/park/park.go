@@ -19,6 +19,7 @@ import (
 type File struct {
 	file *os.File
 	conn syscall.RawConn
+	read func(fd uintptr, p []byte) (int, error)
 
 	turn      chan struct{} // holds a token while a waiter owns the fields below
 	buffer    []byte
@@ -38,9 +39,9 @@ func New(fd int, name string) (*File, error) {
 	if err := unix.SetNonblock(fd, true); err != nil {
 		return nil, errors.Join(err, unix.Close(fd))
 	}
-	f := &File{file: os.NewFile(uintptr(fd), name), turn: make(chan struct{}, 1), closed: make(chan struct{})}
+	f := &File{file: os.NewFile(uintptr(fd), name), read: readPlain, turn: make(chan struct{}, 1), closed: make(chan struct{})}
 	f.tryRead = func(fd uintptr) bool {
-		f.count, f.readErr = read(fd, f.buffer)
+		f.count, f.readErr = f.read(fd, f.buffer)
 		return !errors.Is(f.readErr, unix.EAGAIN)
 	}
 	var err error

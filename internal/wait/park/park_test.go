@@ -148,6 +148,7 @@ func newTicker(t *testing.T, period time.Duration) *File {
 func TestAGoroutineThatARawReadWokeIsStillPreempted(t *testing.T) {
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
 	f := newTicker(t, time.Millisecond)
+	f.UseRawReads()
 	for range 3 {
 		for rawInARow := 0; rawInARow < 3; {
 			until := rawUntil.Load()
@@ -169,6 +170,7 @@ func TestAGoroutineThatARawReadWokeIsStillPreempted(t *testing.T) {
 
 func TestWaitingAllocatesNothing(t *testing.T) {
 	f, event := newTicker(t, 200*time.Microsecond), make([]byte, 8)
+	f.UseRawReads()
 	if n := testing.AllocsPerRun(200, func() {
 		_, err := f.Read(t.Context(), event)
 		check.OK(t, err)

@@ -32,8 +32,14 @@ var (
 	}
 )
 
-// read reads from a descriptor that doesn't block.
-func read(fd uintptr, p []byte) (int, error) {
+// UseRawReads has events that come in quick succession read without telling the
+// scheduler. That delays preemption in the whole process, so it is only for a
+// device that is known to gain by it. Call it before the first Read.
+func (f *File) UseRawReads() { f.read = readRaw }
+
+func readPlain(fd uintptr, p []byte) (int, error) { return unix.Read(int(fd), p) }
+
+func readRaw(fd uintptr, p []byte) (int, error) {
 	now := time.Since(epoch)
 	if now >= time.Duration(rawUntil.Load()) {
 		n, err := unix.Read(int(fd), p)

@@ -28,6 +28,9 @@ type BE64 [8]byte
 // Get returns the field's value.
 func (f *BE64) Get() uint64 { return binary.BigEndian.Uint64(f[:]) }
 
+// Set changes it.
+func (f *BE64) Set(value uint64) { binary.BigEndian.PutUint64(f[:], value) }
+
 // The layout of a UAR, the card's page of doorbell registers.
 const (
 	UARSize       = 4096

@@ -74,6 +74,7 @@ type Card struct {
 	contexts map[*context]struct{}
 	qps      map[uint32]*qp     // by QPN
 	regions  map[uint32]*region // by key
+	windows  map[uint32]*window // by index
 	flows    []*flow            // the first that matches wins
 	numbers  uint32             // the last QPN, CQN or key given out
 	nextUAR  uint32
@@ -96,7 +97,7 @@ func Attach(tb testing.TB, config Config) *Card {
 	c := &Card{
 		Name: fmt.Sprintf("mlx5_standin%d", attached.Add(1)-1), MAC: net.HardwareAddr{2, 0xaa, 0xbb, 0xcc, 0xdd, 1},
 		Addr: cmp.Or(config.Addr, netip.AddrFrom4([4]byte{192, 0, 2, 101})), config: config, tb: tb,
-		contexts: map[*context]struct{}{}, qps: map[uint32]*qp{}, regions: map[uint32]*region{},
+		contexts: map[*context]struct{}{}, qps: map[uint32]*qp{}, regions: map[uint32]*region{}, windows: map[uint32]*window{},
 		numbers: 0x0a0b00, nextUAR: config.FirstUAR,
 	}
 	detach := ioctl.Attach(ioctl.StandIn{Name: c.Name, Driver: abi.DriverMLX5, Open: c.open})
@@ -183,6 +184,17 @@ func (c *Card) Remove() {
 	c.removed = true
 	for context := range c.contexts {
 		context.dropObjects()
+	}
+}
+
+// Fail reports a fatal error, after which the card does nothing. As until
+// mlx5_core has reset it, the device stays.
+func (c *Card) Fail() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.config.Asleep = true
+	for context := range c.contexts {
+		context.raise(eventDeviceFatal, 0)
 	}
 }
 

@@ -110,7 +110,8 @@ func (c *context) runMethod(cmd command) error {
 	case method{abi.ObjectPD, abi.MethodPDDestroy}, method{abi.ObjectCQ, abi.MethodCQDestroy},
 		method{abi.ObjectQP, abi.MethodQPDestroy}, method{abi.ObjectSRQ, abi.MethodSRQDestroy},
 		method{abi.ObjectAH, abi.MethodAHDestroy}, method{abi.ObjectMR, abi.MethodMRDestroy},
-		method{abi.ObjectFlow, abi.MethodFlowDestroy}:
+		method{abi.ObjectFlow, abi.MethodFlowDestroy}, method{abi.ObjectMW, abi.MethodMWDestroy},
+		method{abi.ObjectXRCD, abi.MethodXRCDDestroy}:
 		return c.destroy(cmd.ref(abi.AttrDestroyCQHandle))
 	default:
 		return unix.EPROTONOSUPPORT
@@ -131,6 +132,12 @@ func (c *context) runWrite(cmd command) error {
 		return serve(cmd, c.regMR)
 	case abi.CmdReregMR:
 		return serve(cmd, c.reregMR)
+	case abi.CmdAllocMW:
+		return serve(cmd, c.allocMW)
+	case abi.CmdOpenXRCD:
+		return serve(cmd, c.openXRCD)
+	case abi.CmdOpenQP:
+		return serve(cmd, c.openQP)
 	case abi.CmdCreateCompChannel:
 		return serve(cmd, c.createChannel)
 	case abi.CmdResizeCQ:
@@ -156,7 +163,7 @@ func (c *context) runWrite(cmd command) error {
 }
 
 var deviceLimits = abi.QueryDeviceResp{
-	VendorID: 0x2c9, VendorPartID: 0x1017, PhysPortCnt: 1, MaxMRSize: 1<<64 - 1, MaxPKeys: pkeys,
+	VendorID: 0x2c9, VendorPartID: 0x1017, PhysPortCnt: 1, MaxMRSize: 1<<64 - 1, MaxPKeys: pkeys, DeviceCapFlags: abi.DeviceXRC,
 	MaxQP: 1 << 18, MaxQPWR: maxRing, MaxSGE: 30, MaxSGERd: 30, MaxCQ: 1 << 24, MaxCQE: maxCQSlots - 1,
 	MaxMR: 1 << 24, MaxMW: 1 << 24, MaxPD: 1 << 23, MaxAH: 1<<31 - 1, MaxMcastGrp: 1 << 21,
 	MaxQPRdAtom: maxReads, MaxQPInitRdAtom: maxReads, AtomicCap: 1,

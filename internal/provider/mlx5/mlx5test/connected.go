@@ -13,10 +13,14 @@ var noDeadline time.Time
 // peer returns the queue pair that would accept and acknowledge q's next message.
 func (q *qp) peer() *qp {
 	peer := q.card.qps[q.attr.DestQPNum]
-	if peer == nil || peer.kind != q.kind || !peer.isListening() || q.card.config.InfiniBand && q.attr.Dest.DLID != lid {
+	kind := q.kind
+	if kind == abi.QPTXRCIni {
+		kind = abi.QPTXRCTgt
+	}
+	if peer == nil || peer.kind != kind || !peer.isListening() || q.card.config.InfiniBand && q.attr.Dest.DLID != lid {
 		return nil
 	}
-	if q.kind == abi.QPTRC && (peer.attr.DestQPNum != q.number || peer.attr.RQPSN != q.attr.SQPSN) {
+	if q.isReliable() && (peer.attr.DestQPNum != q.number || peer.attr.RQPSN != q.attr.SQPSN) {
 		return nil
 	}
 	return peer
@@ -24,6 +28,9 @@ func (q *qp) peer() *qp {
 
 func (q *qp) sendConnected(w *wqe) outcome {
 	peer := q.peer()
+	if peer != nil && peer.domain != nil && !peer.chooseSRQ(w.srq[0].Get()) {
+		return peer.refuse(mlx5abi.SyndromeRemoteInvalReq, eventInvalidRequest)
+	}
 	needsReceive := w.opcode != mlx5abi.OpRDMAWrite && w.opcode != mlx5abi.OpRDMARead && !w.isAtomic()
 	ready := peer != nil && (!needsReceive || peer.hasReceive())
 	switch {
@@ -88,7 +95,7 @@ func (q *qp) respond(w *wqe) outcome {
 		return result
 	case w.isAtomic():
 		return q.runAtomic(w)
-	case w.opcode == mlx5abi.OpSendInval: // no key here is a window's
+	case w.opcode == mlx5abi.OpSendInval && !q.invalidate(w.imm):
 		return q.refuse(mlx5abi.SyndromeRemoteAccess, eventAccessError)
 	}
 	// On RoCE a card sets the GRH bits for every receive, with no header in the buffer.
@@ -106,10 +113,14 @@ func (q *qp) respond(w *wqe) outcome {
 }
 
 func receiveKind(w *wqe) uint8 {
-	if w.opcode == mlx5abi.OpSendImm {
+	switch w.opcode {
+	case mlx5abi.OpSendImm:
 		return mlx5abi.CQERespSendImm
+	case mlx5abi.OpSendInval:
+		return mlx5abi.CQERespSendInv
+	default:
+		return mlx5abi.CQERespSend
 	}
-	return mlx5abi.CQERespSend
 }
 
 // target returns the memory that a remote operation names. An empty one needs no key.
@@ -117,7 +128,7 @@ func (q *qp) target(w *wqe, access uint32) ([]byte, outcome) {
 	if q.attr.QPAccessFlags&access == 0 || access != remoteWrite && q.attr.MaxDestRdAtomic == 0 {
 		return nil, q.refuse(mlx5abi.SyndromeRemoteInvalReq, eventInvalidRequest)
 	}
-	mem, ok := q.card.resolve(q.pd, w.remote.RKey.Get(), w.remote.RAddr.Get(), w.data.length(), access)
+	mem, ok := q.resolveRemote(w.remote.RKey.Get(), w.remote.RAddr.Get(), w.data.length(), access)
 	if !ok && w.data.length() > 0 {
 		return nil, q.refuse(mlx5abi.SyndromeRemoteAccess, eventAccessError)
 	}
@@ -126,7 +137,7 @@ func (q *qp) target(w *wqe, access uint32) ([]byte, outcome) {
 
 // refuse fails a reliable responder. An unreliable one only drops the message.
 func (q *qp) refuse(syndrome outcome, event uint32) outcome {
-	if q.kind == abi.QPTRC {
+	if q.isReliable() {
 		q.fail()
 		q.context.raise(event, q.userHandle)
 	}

@@ -122,6 +122,7 @@ const (
 	eventCQError        = 0
 	eventInvalidRequest = 2
 	eventAccessError    = 3
+	eventDeviceFatal    = 8
 	eventSRQLimit       = 15
 	eventLastWQEReached = 16
 )

@@ -110,6 +110,7 @@ const (
 	remoteWrite  = 1 << 1
 	remoteRead   = 1 << 2
 	remoteAtomic = 1 << 3
+	windowBind   = 1 << 4
 	onDemand     = 1 << 6
 )
 

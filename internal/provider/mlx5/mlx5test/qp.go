@@ -25,6 +25,8 @@ type qp struct {
 	uar            uint32
 	register       int // if the kernel chose it, or else -1
 	flows          int
+	domain         *xrcDomain // of an XRC target
+	moreHandles    int
 	groups         map[[16]byte]bool
 
 	sendRing, recvRing []byte
@@ -34,6 +36,7 @@ type qp struct {
 	sendNext, sendEnd uint16          // in blocks; sendEnd is from the last doorbell
 	recvNext          uint16
 	giveUp            time.Time // on the send that is being tried again
+	afterUMR          bool      // the next WQE needs a fence
 }
 
 // checkCreateQP follows mlx5_ib_create_qp and all that it calls, as far as
@@ -43,7 +46,7 @@ func (c *context) checkCreateQP(cmd command, kind uint8, request *mlx5abi.Create
 	private, capacity := cmd.data(abi.AttrUHWIn), input[abi.QPCap](cmd, abi.AttrCreateQPCap)
 	hasRecvQueue := capacity.MaxRecvWR > 0 && cmd.Attr(abi.AttrCreateQPSRQHandle) == nil
 	raw := kind == abi.QPTRawPacket
-	if !raw && kind != abi.QPTRC && kind != abi.QPTUC && kind != abi.QPTUD {
+	if opcodesOfKind[kind] == nil {
 		return unix.EINVAL
 	}
 	for _, refused := range []bool{
@@ -83,7 +86,10 @@ func (c *context) createQP(cmd command) error {
 	q.sendCQ, _ = c.objects[cmd.ref(abi.AttrCreateQPSendCQHandle)].(*cq)
 	q.recvCQ, _ = c.objects[cmd.ref(abi.AttrCreateQPRecvCQHandle)].(*cq)
 	q.srq, _ = c.objects[cmd.ref(abi.AttrCreateQPSRQHandle)].(*srq)
-	if q.pd == nil || q.sendCQ == nil || q.recvCQ == nil {
+	q.domain, _ = c.objects[cmd.ref(abi.AttrCreateQPXRCDHandle)].(*xrcDomain)
+	target := q.kind == abi.QPTXRCTgt
+	if (q.domain != nil) != target || (q.pd == nil) != target || (q.sendCQ == nil) != target ||
+		(q.recvCQ == nil) != (target || q.kind == abi.QPTXRCIni) {
 		return unix.EINVAL
 	}
 	if err := c.checkCreateQP(cmd, q.kind, &request); err != nil {
@@ -93,7 +99,7 @@ func (c *context) createQP(cmd command) error {
 		return err
 	}
 	for _, other := range c.card.qps {
-		if c.userIndexes && other.context == c && other.userIndex == q.userIndex {
+		if c.userIndexes && other.context == c && other.userIndex == q.userIndex && !target && other.domain == nil {
 			c.card.fault("two queue pairs have the user index %d", q.userIndex)
 		}
 	}
@@ -135,20 +141,30 @@ func (q *qp) pinRings(request *mlx5abi.CreateQP) error {
 }
 
 func (q *qp) countUses(change int) {
-	q.pd.users += change
-	q.sendCQ.users += change
-	q.recvCQ.users += change
-	if q.srq != nil {
-		q.srq.users += change
-	}
 	if q.register >= 0 {
 		q.context.registerUsers[q.register] += change
+	}
+	if q.domain != nil {
+		q.domain.targets += change
+		return
+	}
+	q.pd.users += change
+	q.sendCQ.users += change
+	if q.recvCQ != nil {
+		q.recvCQ.users += change
+	}
+	if q.srq != nil {
+		q.srq.users += change
 	}
 }
 
 func (q *qp) destroy(c *context) error {
 	if err := unused(q.flows + len(q.groups)); err != nil {
 		return err
+	}
+	if q.moreHandles > 0 {
+		q.moreHandles--
+		return nil
 	}
 	q.countUses(-1)
 	delete(c.records, q.record)
@@ -222,7 +238,7 @@ func (c *context) modifyQP(request abi.ModifyQP) error {
 		q.attr = abi.QueryQPResp{}
 		q.sendNext = 0
 		q.sendEnd = 0
-		q.recvNext = 0
+		q.recvNext, q.afterUMR = 0, false
 		q.giveUp = time.Time{}
 	case to == abi.QPSErr:
 		q.fail()
@@ -262,6 +278,10 @@ func (c *context) setMember(request abi.Mcast, member bool) error {
 		q.groups[request.GID] = true
 	}
 	return nil
+}
+
+func (q *qp) isReliable() bool {
+	return q.kind == abi.QPTRC || q.kind == abi.QPTXRCIni || q.kind == abi.QPTXRCTgt
 }
 
 // entry starts a CQE.

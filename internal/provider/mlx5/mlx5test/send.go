@@ -25,6 +25,8 @@ type wqe struct {
 	remote   mlx5abi.RaddrSeg
 	atomic   mlx5abi.AtomicSeg
 	address  mlx5abi.AV
+	srq      [4]mlx5abi.BE32 // the first names an XRC SRQ
+	umr      umr
 	data     buffers
 }
 
@@ -38,8 +40,14 @@ func (w *wqe) isWrite() bool {
 var opcodesOfKind = map[uint8][]uint8{
 	abi.QPTRawPacket: {mlx5abi.OpSend},
 	abi.QPTUD:        {mlx5abi.OpSend, mlx5abi.OpSendImm},
-	abi.QPTUC:        {mlx5abi.OpSend, mlx5abi.OpSendImm, mlx5abi.OpRDMAWrite, mlx5abi.OpRDMAWriteImm},
+	abi.QPTUC:        {mlx5abi.OpSend, mlx5abi.OpSendImm, mlx5abi.OpRDMAWrite, mlx5abi.OpRDMAWriteImm, mlx5abi.OpUMR},
+	abi.QPTXRCTgt:    {},
+	abi.QPTXRCIni: {
+		mlx5abi.OpSend, mlx5abi.OpSendImm, mlx5abi.OpSendInval, mlx5abi.OpRDMAWrite, mlx5abi.OpRDMAWriteImm,
+		mlx5abi.OpRDMARead, mlx5abi.OpAtomicCS, mlx5abi.OpAtomicFA,
+	},
 	abi.QPTRC: {
+		mlx5abi.OpUMR,
 		mlx5abi.OpSend, mlx5abi.OpSendImm, mlx5abi.OpSendInval, mlx5abi.OpRDMAWrite, mlx5abi.OpRDMAWriteImm,
 		mlx5abi.OpRDMARead, mlx5abi.OpAtomicCS, mlx5abi.OpAtomicFA,
 	},
@@ -69,6 +77,9 @@ func (q *qp) runSends() (worked bool) {
 }
 
 func (q *qp) execute(w *wqe) outcome {
+	if w.opcode == mlx5abi.OpUMR {
+		return q.runUMR(w)
+	}
 	switch q.kind {
 	case abi.QPTRawPacket:
 		frame := make([]byte, w.data.length())
@@ -90,7 +101,7 @@ func (q *qp) finish(w *wqe, result outcome) {
 		entry.ByteCnt.Set(uint32(w.data.length()))
 		q.sendCQ.push(entry, false)
 	case result != success:
-		if q.kind == abi.QPTRC || q.kind == abi.QPTRawPacket {
+		if q.isReliable() || q.kind == abi.QPTRawPacket {
 			q.fail()
 		} else if q.attr.QPState == abi.QPSRTS {
 			q.attr.QPState = abi.QPSSQE
@@ -98,6 +109,7 @@ func (q *qp) finish(w *wqe, result outcome) {
 		q.sendCQ.push(q.failure(mlx5abi.CQEReqErr, q.sendNext, uint8(result)), false)
 	}
 	q.sendNext += w.blocks
+	q.afterUMR = w.opcode == mlx5abi.OpUMR
 	q.giveUp = noDeadline
 }
 
@@ -120,6 +132,9 @@ func (q *qp) fetch() (w wqe, result outcome, ok bool) {
 		q.card.fault("QP %#x has the control segment %x at block %d", q.number, abi.Bytes(&control), q.sendNext)
 		return w, 0, false
 	}
+	if q.afterUMR && control.FmCeSe&(mlx5abi.CtrlFence|mlx5abi.CtrlSmallFence) == 0 {
+		q.card.fault("QP %#x has no fence after a UMR, at block %d", q.number, q.sendNext)
+	}
 	whole := make([]byte, size)
 	copy(whole[copy(whole, q.sendRing[start:]):], q.sendRing)
 	return w, q.decode(&w, whole[mlx5abi.SegmentSize:]), true
@@ -136,6 +151,10 @@ func (q *qp) decode(w *wqe, rest []byte) outcome {
 	complete, access := true, uint32(0)
 	switch {
 	case !slices.Contains(opcodesOfKind[q.kind], w.opcode):
+		complete = false
+	case w.opcode == mlx5abi.OpUMR:
+		complete, rest = w.umr.decode(rest), nil
+	case q.kind == abi.QPTXRCIni && !next(&rest, &w.srq):
 		complete = false
 	case q.kind == abi.QPTUD:
 		complete = next(&rest, &w.address) && w.address.DQPDCT.Get()&mlx5abi.ExtendedAV != 0

@@ -17,6 +17,11 @@ type srq struct {
 	record     *record
 	users      int
 
+	// These are an XRC SRQ's.
+	domain    *xrcDomain
+	cq        *cq
+	userIndex uint32
+
 	head, taken uint16
 	limit       uint32
 }
@@ -33,6 +38,14 @@ func (c *context) createSRQ(cmd command) error {
 		return unix.EINVAL
 	}
 	s := &srq{context: c, pd: owner, stride: int(stride), userHandle: input[uint64](cmd, abi.AttrCreateSRQUserHandle)}
+	if input[uint64](cmd, abi.AttrCreateSRQType) == abi.SRQTXRC {
+		s.domain, _ = c.objects[cmd.ref(abi.AttrCreateSRQXRCDHandle)].(*xrcDomain)
+		s.cq, _ = c.objects[cmd.ref(abi.AttrCreateSRQCQHandle)].(*cq)
+		s.userIndex = request.UIdx
+		if s.domain == nil || s.cq == nil || cmd.Attr(abi.AttrCreateSRQRespSRQNum) == nil {
+			return unix.EINVAL
+		}
+	}
 	var err error
 	if s.ring, err = pinRing(request.BufAddr, powerOfTwo(depth+1)*stride, false); err != nil {
 		return err
@@ -42,6 +55,10 @@ func (c *context) createSRQ(cmd command) error {
 	}
 	s.number, c.records[s.record] = c.card.newNumber(), true
 	owner.users++
+	if s.domain != nil {
+		s.domain.srqs[s.number] = s
+		s.cq.users++
+	}
 	cmd.setNew(abi.AttrCreateSRQHandle, c.add(s))
 	output(cmd, abi.AttrCreateSRQRespMaxWR, uint32(s.slots()-1))
 	output(cmd, abi.AttrCreateSRQRespMaxSGE, sges)
@@ -72,6 +89,10 @@ func (s *srq) destroy(c *context) error {
 	if s.users == 0 {
 		delete(c.records, s.record)
 		s.pd.users--
+		if s.domain != nil {
+			delete(s.domain.srqs, s.number)
+			s.cq.users--
+		}
 	}
 	return unused(s.users)
 }

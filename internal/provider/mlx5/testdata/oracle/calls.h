@@ -65,7 +65,9 @@ static void fail(const char *what, const char *file, int line)
 static void modify(struct qp *q, enum ibv_qp_state state)
 {
 	enum ibv_qp_type t = q->ibv->qp_type;
-	bool rc = t == IBV_QPT_RC, connected = rc || t == IBV_QPT_UC, ud = t == IBV_QPT_UD;
+	bool rc = t == IBV_QPT_RC, ud = t == IBV_QPT_UD;
+	bool requests = rc || t == IBV_QPT_XRC_SEND, responds = rc || t == IBV_QPT_XRC_RECV;
+	bool connected = requests || responds || t == IBV_QPT_UC;
 	struct ibv_qp_attr a = {
 		.qp_state = state, .port_num = 1, .qkey = 0x11111111,
 		.qp_access_flags = IBV_ACCESS_REMOTE_WRITE |
@@ -82,10 +84,10 @@ static void modify(struct qp *q, enum ibv_qp_state state)
 			(connected ? IBV_QP_PKEY_INDEX | IBV_QP_ACCESS_FLAGS : 0);
 	if (state == IBV_QPS_RTR && connected)
 		mask |= IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
-			(rc ? IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER : 0);
+			(responds ? IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER : 0);
 	if (state == IBV_QPS_RTS && (connected || ud))
-		mask |= IBV_QP_SQ_PSN | (rc ? IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT |
-				IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC : 0);
+		mask |= IBV_QP_SQ_PSN | (requests || responds ? IBV_QP_TIMEOUT : 0) |
+			(requests ? IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC : 0);
 	fake_say("call modify_qp qp%u state=%d mask=0x%x\n", q->ibv->handle, state, mask);
 	CHECK(!ibv_modify_qp(q->ibv, &a, mask));
 	fake_dump();
@@ -152,7 +154,9 @@ static int post_send(struct qp *q, struct ibv_send_wr *first)
 	for (struct ibv_send_wr *w = first; w; w = w->next) {
 		w->wr_id = ++last_wr_id;
 		fake_say("  wr id=%lu opcode=%d flags=0x%x", w->wr_id, w->opcode, w->send_flags);
-		if (w->opcode == IBV_WR_SEND_WITH_INV)
+		if (q->ibv->qp_type == IBV_QPT_XRC_SEND)
+			fake_say(" srqn=0x%x", w->qp_type.xrc.remote_srqn);
+		if (w->opcode == IBV_WR_SEND_WITH_INV || w->opcode == IBV_WR_LOCAL_INV)
 			fake_say(" rkey=0x%x", w->invalidate_rkey);
 		else if (w->imm_data)
 			fake_say(" imm=0x%x", ntohl(w->imm_data));
@@ -347,7 +351,7 @@ static bool take_send(struct qp *q, uint8_t cqe[64])
 		put_be(cqe + CQE_INDEX, 4, 0);
 	cqe[CQE_WQE_OPCODE] = wqe[3];
 	if (wqe[3] == MLX5_OPCODE_RDMA_READ)
-		put_be(cqe + CQE_BYTES, 4, get_be(wqe + 32, 4)); /* one SGE */
+		put_be(cqe + CQE_BYTES, 4, get_be(wqe + (wqe[7] - 1) * 16, 4)); /* one SGE */
 	q->sq_done += (wqe[7] + 3) / 4;
 	return wqe[11] & MLX5_WQE_CTRL_CQ_UPDATE;
 }

@@ -327,7 +327,9 @@ static const struct ib_uverbs_query_device_resp device_attr = {
 	.fw_ver = 16ULL << 32 | 35 << 16 | 1000,
 	.vendor_id = 0x2c9, .vendor_part_id = 0x1017, .phys_port_cnt = 1,
 	.max_mr_size = ~0ULL, .page_size_cap = ~0xfffULL,
-	.device_cap_flags = IBV_DEVICE_RAW_IP_CSUM | IBV_DEVICE_MANAGED_FLOW_STEERING,
+	.device_cap_flags = IBV_DEVICE_RAW_IP_CSUM | IBV_DEVICE_MANAGED_FLOW_STEERING |
+			    IBV_DEVICE_XRC,
+	.max_mw = 1 << 24,
 	.max_qp = 1 << 18, .max_qp_wr = MAX_RING, .max_sge = 30, .max_sge_rd = 30,
 	.max_cq = 1 << 24, .max_cqe = (1 << 22) - 1, .max_mr = 1 << 24,
 	.max_pd = 1 << 23, .max_ah = 0x7fffffff, .max_pkeys = 128,
@@ -399,7 +401,7 @@ static int create_srq(uint32_t h, uint32_t *max_wr, uint32_t max_sge,
 	if (*max_wr >= MAX_RING || req->reserved0 || req->reserved1)
 		return EINVAL;
 	objects[h].srq = (struct fake_srq){ take_address(&req->buf_addr, h, RING), stride,
-					    take_address(&req->db_addr, h, RECORD) };
+					    take_address(&req->db_addr, h, RECORD), req->uidx };
 	watch(h, "srq%d", objects[h].srq.slots, entries * stride, stride);
 	watch(h, "srq%d.db", objects[h].srq.db, 4, 4);
 	*max_wr = entries - 1;
@@ -465,7 +467,7 @@ static const struct command {
 	ASKS(CREATE_SRQ, create_srq), ASKS(CREATE_QP, create_qp),
 	ASKS(CREATE_AH, create_ah), ASKS(DESTROY_CQ, destroy_cq),
 	ASKS(DESTROY_SRQ, destroy_srq), ASKS(DESTROY_QP, destroy_qp),
-	ASKS(RESIZE_CQ, resize_cq),
+	ASKS(RESIZE_CQ, resize_cq), ASKS(ALLOC_MW, alloc_mw), ASKS(OPEN_XRCD, open_xrcd),
 	TELLS(MODIFY_QP, modify_qp), TELLS(DEALLOC_PD, dealloc_pd),
 	TELLS(DEREG_MR, dereg_mr), TELLS(DESTROY_AH, destroy_ah),
 	{ EX(QUERY_DEVICE), "EX_QUERY_DEVICE", 0, 0 },
@@ -516,6 +518,14 @@ static int run_command(uint32_t number, struct bytes *in, struct bytes *out,
 		h = new_handle();
 		*AS(ib_uverbs_reg_mr_resp, out) = (struct ib_uverbs_reg_mr_resp){
 			.mr_handle = h, .lkey = MKEY(h), .rkey = MKEY(h) };
+		return 0;
+	case CMD(ALLOC_MW):
+		h = new_handle();
+		*AS(ib_uverbs_alloc_mw_resp, out) = (struct ib_uverbs_alloc_mw_resp){
+			.mw_handle = h, .rkey = MKEY(h << 8) };
+		return 0;
+	case CMD(OPEN_XRCD):
+		AS(ib_uverbs_open_xrcd_resp, out)->xrcd_handle = new_handle();
 		return 0;
 	case CMD(CREATE_COMP_CHANNEL):
 		AS(ib_uverbs_create_comp_channel_resp, out)->fd = new_event_fd();
@@ -755,6 +765,7 @@ static int run_method(uint32_t method, const char **name)
 		*name = "SRQ_CREATE";
 		take_cookie(&in(A(CREATE_SRQ_USER_HANDLE))->align);
 		U32(out(A(CREATE_SRQ_HANDLE))) = h = new_handle();
+		U32(out(A(CREATE_SRQ_RESP_SRQ_NUM))) = SRQN(h);
 		U32(out(A(CREATE_SRQ_RESP_MAX_WR))) = U32(in(A(CREATE_SRQ_MAX_WR)));
 		U32(out(A(CREATE_SRQ_RESP_MAX_SGE))) = U32(in(A(CREATE_SRQ_MAX_SGE)));
 		return create_srq(h, &U32(in(A(CREATE_SRQ_RESP_MAX_WR))),
@@ -776,7 +787,7 @@ static int run_method(uint32_t method, const char **name)
 	/* In every destroy method the handle is attribute 0, the reply is 1. */
 	case CORE(CQ, CQ_DESTROY): case CORE(QP, QP_DESTROY): case CORE(SRQ, SRQ_DESTROY):
 	case CORE(PD, PD_DESTROY): case CORE(MR, MR_DESTROY): case CORE(AH, AH_DESTROY):
-	case CORE(FLOW, FLOW_DESTROY):
+	case CORE(FLOW, FLOW_DESTROY): case CORE(MW, MW_DESTROY): case CORE(XRCD, XRCD_DESTROY):
 		*name = "DESTROY";
 		h = U32(in(0));
 		U32(out(1)) = objects[h % COUNT(objects)].events;

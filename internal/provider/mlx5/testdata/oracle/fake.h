@@ -22,6 +22,7 @@ struct fake_srq {
 	uint8_t *slots;
 	size_t stride;
 	uint32_t *db;		/* doorbell record: receives posted */
+	uint32_t cqe_index;	/* of an XRC SRQ: as in fake_qp */
 };
 
 /* Whether FAKE_MLX5 holds an option. */

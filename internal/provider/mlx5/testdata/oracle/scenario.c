@@ -5,6 +5,8 @@
  */
 #include "calls.h"
 
+#include <fcntl.h>
+
 static void rc_sends(struct qp *q)
 {
 	uint8_t cqe[64];
@@ -311,6 +313,111 @@ static void paths(void)
 	destroy_qp(&q);
 }
 
+/* Binds through the call that each type has. Returns the window's new key. */
+static uint32_t bind_mw(struct qp *q, struct ibv_mw *mw, int offset, int length, int access,
+			int flags)
+{
+	struct ibv_mw_bind_info info = { mr, (uintptr_t)DATA + offset, length, access };
+	struct ibv_send_wr *bad, wr = {
+		.wr_id = ++last_wr_id, .opcode = IBV_WR_BIND_MW, .send_flags = flags,
+		.bind_mw = { mw, ibv_inc_rkey(mw->rkey), info } };
+
+	fake_say("call bind_mw qp%u id=%lu flags=0x%x access=0x%x", q->ibv->handle, wr.wr_id,
+		 flags, access);
+	say_sges(&(struct ibv_sge)SGE(offset, length), 1);
+	if (mw->type == IBV_MW_TYPE_1)
+		CHECK(!ibv_bind_mw(q->ibv, mw, &(struct ibv_mw_bind){ wr.wr_id, flags, info }));
+	else
+		CHECK(!ibv_post_send(q->ibv, &wr, &bad));
+	fake_say("ret rkey=0x%x\n", wr.bind_mw.rkey);
+	fake_dump();
+	return mw->rkey = wr.bind_mw.rkey;
+}
+
+static void windows(enum ibv_qp_type qp_type, enum ibv_mw_type type)
+{
+	struct ibv_mw *mw;
+
+	STEP("a window of type %d", type);
+	struct qp q = create_qp(qp_type, NULL, false, (struct ibv_qp_cap){ 8, 0, 1, 0, 0 });
+
+	to_rts(&q);
+	fake_say("call alloc_mw type=%d\n", type);
+	CHECK(mw = ibv_alloc_mw(pd, type));
+
+	for (int round = 0; round < 4; round++) {
+		STEP("bind; the next WQE is fenced; revoke");
+		uint32_t key = bind_mw(&q, mw, 100 * round, 4096, round ? 1 << round : 0xe,
+				    IBV_SEND_SIGNALED | (round == 1 ? IBV_SEND_FENCE : 0));
+
+		poll_cq(run_sends(&q));
+		if (round)
+			try("SEND after a bind", &q, WR(SEND, SIGNAL, SGES(SGE(0, 64))));
+		if (type == IBV_MW_TYPE_1) {
+			bind_mw(&q, mw, 0, 0, 0, IBV_SEND_SIGNALED);
+			poll_cq(run_sends(&q));
+		} else {
+			try("LOCAL_INV", &q, WR(LOCAL_INV, SIGNAL, .invalidate_rkey = key));
+		}
+	}
+	try("only the first WQE after it is fenced", &q,
+	    WR(SEND, SGES(SGE(0, 64)), .next = WR(SEND, SIGNAL, SGES(SGE(0, 64)))));
+	fake_say("call dealloc_mw\n");
+	CHECK(!ibv_dealloc_mw(mw));
+	destroy_qp(&q);
+}
+
+#define TO_SRQ .qp_type.xrc.remote_srqn = 0x717273
+
+static void xrc(void)
+{
+	struct ibv_xrcd *xrcd;
+	struct qp target = { 0 };
+	uint8_t cqe[64];
+
+	STEP("XRC: a domain, an SRQ, a target and a sender");
+	fake_say("call open_xrcd\n");
+	CHECK(xrcd = ibv_open_xrcd(ctx, &(struct ibv_xrcd_init_attr){
+		IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS, -1, O_CREAT }));
+	fake_say("call create_srq max_wr=3 max_sge=1 xrc=1\n");
+	CHECK(srq = ibv_create_srq_ex(ctx, &(struct ibv_srq_init_attr_ex){
+		.attr = { 3, 1, 0 }, .srq_type = IBV_SRQT_XRC, .pd = pd, .xrcd = xrcd, .cq = cq,
+		.comp_mask = IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD |
+			     IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ }));
+	fake_dump();
+	struct qp q = create_qp(IBV_QPT_XRC_SEND, NULL, false, (struct ibv_qp_cap){ 16, 0, 1, 0, 64 });
+
+	to_rts(&q);
+
+	try("XRC SEND", &q, WR(SEND, SIGNAL, TO_SRQ, SGES(SGE(0, 64))));
+	try("XRC SEND_WITH_IMM inline", &q, WR(SEND_WITH_IMM, INLINE, IMM, TO_SRQ, SGES(SGE(0, 64))));
+	try("XRC WRITE", &q, WR(RDMA_WRITE, SIGNAL, REMOTE, TO_SRQ, SGES(SGE(0, 4096))));
+	try("XRC READ", &q, WR(RDMA_READ, SIGNAL, REMOTE, TO_SRQ, SGES(SGE(0x1000, 4096))));
+	try("XRC compare and swap: two blocks", &q,
+	    WR(ATOMIC_CMP_AND_SWP, SIGNAL, TO_SRQ, SGES(SGE(0x1000, 8)),
+	       .wr.atomic = { 0x0102030405060708, 0x2122232425262728, 0x3132333435363738,
+			      0xa1a2a3a4 }));
+
+	STEP("an XRC receive has the SRQ's user index, and the target's QPN");
+	destroy_qp(&q);
+	fake_say("call create_xrc_target\n");
+	CHECK(target.ibv = ibv_create_qp_ex(ctx, &(struct ibv_qp_init_attr_ex){
+		.qp_type = IBV_QPT_XRC_RECV, .comp_mask = IBV_QP_INIT_ATTR_XRCD, .xrcd = xrcd }));
+	fake_say("ret qp%u\n", target.ibv->handle);
+	to_rts(&target);
+	CHECK(!post_recv(NULL, RECV(SGES(SGE(0x5000, 512)))));
+	target.hw = fake_qp(target.ibv->handle);
+	target.hw->cqe_index = fake_srq(srq->handle)->cqe_index;
+	srq_cqe(&target, cqe, 0, 200);
+	deliver(cqe);
+
+	destroy_qp(&target);
+	fake_say("call destroy_srq\n");
+	CHECK(!ibv_destroy_srq(srq));
+	fake_say("call close_xrcd\n");
+	CHECK(!ibv_close_xrcd(xrcd));
+}
+
 static void extras(struct qp *rc)
 {
 	try("SEND_WITH_INV", rc,
@@ -329,6 +436,11 @@ static void extras(struct qp *rc)
 		poll_cq(3);
 	}
 	paths();
+	windows(IBV_QPT_RC, IBV_MW_TYPE_1);
+	windows(IBV_QPT_RC, IBV_MW_TYPE_2);
+	windows(IBV_QPT_UC, IBV_MW_TYPE_2);
+	if (!fake_option("cqe-v0"))
+		xrc();
 }
 
 int main(void)

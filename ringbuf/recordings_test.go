@@ -158,7 +158,8 @@ func (p *player) play(ctx context.Context, s *step) (err error) {
 		} else if s.null {
 			return errors.New("there was no end of data")
 		}
-		p.held[s.actor], got["block"], got["bytes"] = b, b.Slot, len(b.Data)
+		p.held[s.actor] = b
+		got["block"], got["bytes"] = b.Slot, len(b.Data)
 		if len(b.Data) > 0 && &b.Data[0] != &p.ring.Memory()[b.Slot*p.ring.Stride()+s.result["offset"]] {
 			return errors.New("the data begins in the wrong place")
 		}

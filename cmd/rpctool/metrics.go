@@ -13,13 +13,10 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
 	"github.com/goverbs/goverbs/internal/tool/cli"
-	"github.com/goverbs/goverbs/rpc"
-	"github.com/goverbs/goverbs/rpc/rpcprom"
 )
 
-// serveMetrics serves the statistics of server over HTTP, until the result is
-// closed.
-func serveMetrics(server *rpc.Server, address string) (*http.Server, error) {
+// serveMetrics serves metrics over HTTP, until the result is closed.
+func serveMetrics(address string, metrics ...prometheus.Collector) (*http.Server, error) {
 	if _, _, err := net.SplitHostPort(address); err != nil {
 		return nil, cli.Usagef("--metrics is %q; it must be HOST:PORT or :PORT", address)
 	}
@@ -28,8 +25,8 @@ func serveMetrics(server *rpc.Server, address string) (*http.Server, error) {
 		return nil, fmt.Errorf("--metrics: %w", err)
 	}
 	registry := prometheus.NewRegistry()
+	registry.MustRegister(metrics...)
 	registry.MustRegister(
-		rpcprom.NewServerCollector(server, nil),
 		collectors.NewGoCollector(),
 		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}),
 	)

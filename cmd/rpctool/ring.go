@@ -42,6 +42,10 @@ func keyFlag(cmd *cobra.Command) *ringbuf.Key {
 	return key
 }
 
+func ringMetricsFlag(cmd *cobra.Command) *string {
+	return cmd.Flags().String("metrics", "", "serve Prometheus metrics at http://`ADDR`/metrics, such as 127.0.0.1:9471")
+}
+
 // withRing runs f with the ring attached.
 func withRing(key ringbuf.Key, f func(*ringbuf.Ring) error) error {
 	ring, err := ringbuf.Attach(key)

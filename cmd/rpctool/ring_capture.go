@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/goverbs/goverbs/internal/tool/cli"
+	"github.com/goverbs/goverbs/internal/tool/ringtool"
 	"github.com/goverbs/goverbs/ringbuf"
 	"github.com/goverbs/goverbs/ringbuf/capture"
 	"github.com/goverbs/goverbs/ringbuf/dada"
@@ -19,10 +20,11 @@ import (
 
 func newRingCaptureCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "capture ADDR:PORT",
+		Use:   "capture ADDR:PORT...",
 		Short: "Receive from the network straight into a ring",
 		Long: `Receive from the network straight into a ring. Each stream becomes one observation
-under the header in --header. The counters are printed at the end.
+under the header in --header. Every byte is at its true time, or the run fails: what
+is missing is filled in and marked. The counters are printed at the end.
 
   write  RC Writes of whole blocks; the stream may end anywhere
   send   an RC Send for each packet
@@ -30,35 +32,51 @@ under the header in --header. The counters are printed at the end.
   raw    UDP frames, with their 42-byte header, by a raw packet QP on mlx5
   udp    UDP by a socket, for hosts without RDMA; ADDR may be a multicast group
 
-With --static, or any --peer flag, there is no handshake: what the sender must be
-told is printed first.`,
+udp, raw and static ud need --seq-width, --format or --arrival-order. udp and raw
+take several addresses. With --static, or any --peer flag, there is no handshake:
+what the sender must be told is printed first.`,
 		Example: `  rpctool ring capture 0.0.0.0:7480 -k dada --header obs.hdr
   rpctool ring capture 239.2.1.150:7148 --header obs.hdr --mode udp --packet-size 8256 --strip 64 --seq-width 8
+  rpctool ring capture :7148 --format vdif --packet-size 5032 --threads 0-7 --frames-per-second 1600
+  rpctool ring capture 239.2.1.1:7148 239.2.1.2:7148 --header obs.hdr --format spead --heap-size 16K --timestamp-step 4096 --item 0x4101=0-63
   rpctool ring capture 192.0.2.1:0 --header obs.hdr --peer 192.0.2.2 --peer-qpn 0x11 --peer-psn 0`,
-		Args: cobra.ExactArgs(1),
+		Args: cobra.MinimumNArgs(1),
 	}
 	key := keyFlag(cmd)
 	asJSON := jsonFlag(cmd)
 	config := captureFlags(cmd)
-	header := cmd.Flags().String("header", "", "the `file` with the observation's header (required)")
+	gaps := cmd.Flags().String("gaps", "", "also append each gap to this `file`, for readers other than ring todisk")
+	metrics := ringMetricsFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
-		if *header == "" {
-			return cli.Usagef("--header is required")
+		cfg, err := config()
+		if err != nil {
+			return captureUsage(err)
 		}
-		cfg := config()
-		if cfg.Header, err = dada.ReadHeader(*header); err != nil {
-			return err
+		cfg.MoreAddresses = args[1:]
+		ctx, stop := context.WithCancel(cmd.Context())
+		defer stop()
+		if *gaps != "" {
+			log, openErr := ringtool.OpenGapLog(*gaps, stop)
+			if openErr != nil {
+				return openErr
+			}
+			defer func() { err = errors.Join(err, log.Close()) }()
+			cfg.OnGap = log.Add
 		}
-		return withRing(*key, func(ring *ringbuf.Ring) error { return ringCapture(cmd.Context(), args[0], ring, cfg, *asJSON) })
+		return withRing(*key, func(ring *ringbuf.Ring) error { return ringCapture(ctx, args[0], ring, cfg, *metrics, *asJSON) })
 	}
 	return cmd
 }
 
-func captureFlags(cmd *cobra.Command) func() capture.Config {
+func captureFlags(cmd *cobra.Command) func() (capture.Config, error) {
 	var cfg capture.Config
 	var peer capture.Peer
 	flags, device := cmd.Flags(), selectorFlags(cmd)
 	stream := addStreamFlags(cmd, "leading bytes of each packet to keep out of the ring; in raw mode, of each frame")
+	header := flags.String("header", "", "the `file` with the observation's header (required, except for VDIF)")
+	flags.BoolVar(&cfg.ArrivalOrder, "arrival-order", false, "store packets that have no numbers as they come, though a lost one shifts all later data")
+	var socketBuffer cli.Size
+	flags.Var(&socketBuffer, "socket-buffer", "in udp mode, bytes in each socket's buffer (default 64M)")
 	flags.Func("on-full", "the `policy` while the ring is full: block or drop (default block)", func(text string) (err error) {
 		cfg.Drop, err = either(text, "block", "drop")
 		return err
@@ -75,7 +93,9 @@ func captureFlags(cmd *cobra.Command) func() capture.Config {
 	flags.Uint32Var(&peer.PSN, "peer-psn", 0, "the sender's first `PSN`")
 	flags.IntVar((*int)(&peer.MTU), "peer-mtu", 0, "the sender's RDMA MTU (default: the port's)")
 	flags.Uint32Var(&peer.QKey, "qkey", 0, "the `Q_Key` of a static set-up in ud mode (default 0x11111111)")
-	return func() capture.Config {
+	return func() (_ capture.Config, err error) {
+		cfg.Sources, cfg.SocketBuffer = stream.sources, int(socketBuffer)
+		cfg.TOS, cfg.ServiceLevel = stream.tos, stream.serviceLevel
 		cfg.Mode = stream.mode
 		cfg.PacketSize = int(stream.packetSize)
 		cfg.Strip = int(stream.strip)
@@ -87,11 +107,19 @@ func captureFlags(cmd *cobra.Command) func() capture.Config {
 		if *static || slices.ContainsFunc([]string{"peer", "peer-qpn", "peer-psn", "peer-mtu", "qkey"}, flags.Changed) {
 			cfg.Static = &peer
 		}
-		return cfg
+		if *header != "" {
+			if cfg.Header, err = dada.ReadHeader(*header); err != nil {
+				return cfg, err
+			}
+		} else if stream.format.name != formatVDIF {
+			return cfg, cli.Usagef("--header is required")
+		}
+		err = stream.format.configure(cmd, &cfg)
+		return cfg, err
 	}
 }
 
-func ringCapture(ctx context.Context, address string, ring *ringbuf.Ring, cfg capture.Config, asJSON bool) (err error) {
+func ringCapture(ctx context.Context, address string, ring *ringbuf.Ring, cfg capture.Config, metrics string, asJSON bool) (err error) {
 	noteWaitForLock(ring, true)
 	receiver, err := capture.Listen(ctx, address, ring, cfg)
 	if errors.Is(err, context.Canceled) {
@@ -105,7 +133,16 @@ func ringCapture(ctx context.Context, address string, ring *ringbuf.Ring, cfg ca
 			return err
 		}
 	}
-	cli.Listening(os.Stderr, receiver.Addr().String())
+	if metrics != "" {
+		web, err := serveMetrics(metrics, ringtool.RingMetrics(ring), ringtool.CaptureMetrics(ring, receiver))
+		if err != nil {
+			return err
+		}
+		defer web.Close()
+	}
+	for _, addr := range receiver.Addrs() {
+		cli.Listening(os.Stderr, addr.String())
+	}
 	stopView := viewCapture(ctx, ring, receiver)
 	err = receiver.Run(ctx)
 	stopView()

@@ -9,6 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/goverbs/goverbs/internal/tool/cli"
+	"github.com/goverbs/goverbs/internal/tool/ringtool"
 	"github.com/goverbs/goverbs/ringbuf/capture"
 )
 
@@ -18,9 +19,13 @@ func newRingSendCommand() *cobra.Command {
 		Short: "Send a file or a test pattern to ring capture",
 		Long: `Send a file, byte for byte, or a test pattern to ring capture, as one observation.
 In the pattern each 8 bytes hold their own offset, little-endian. In every mode but
-write, the last packet is padded with zeros.`,
+write, the last packet is padded with zeros.
+
+With --format, the data goes in SPEAD heaps, or in VDIF frames from the present
+second on. A file of VDIF is taken to hold frames, and is sent as it is.`,
 		Example: `  rpctool ring send 192.0.2.1:7480 --file voltages.raw
-  rpctool ring send 192.0.2.1:7148 --bytes 1G --mode udp --packet-size 8256 --strip 64 --seq-width 8 --rate 500M`,
+  rpctool ring send 192.0.2.1:7148 --bytes 1G --mode udp --packet-size 8256 --strip 64 --seq-width 8 --rate 500M
+  rpctool ring send 192.0.2.1:7148 --bytes 1G --format vdif --packet-size 5032 --threads 0-7 --frames-per-second 1600 --rate 64M`,
 		Args: cobra.ExactArgs(1),
 	}
 	var cfg capture.SendConfig
@@ -37,7 +42,7 @@ write, the last packet is padded with zeros.`,
 		if flags.Changed("file") == flags.Changed("bytes") {
 			return cli.Usagef("give either --file or --bytes")
 		}
-		data, total := io.LimitReader(new(offsetPattern), int64(size)), int64(size)
+		data, total := io.LimitReader(new(ringtool.Pattern), int64(size)), int64(size)
 		if *file == "-" {
 			data = os.Stdin
 		} else if flags.Changed("file") {
@@ -64,6 +69,11 @@ write, the last packet is padded with zeros.`,
 		cfg.HeaderSize = int(stream.strip)
 		cfg.Sequence = stream.sequence
 		cfg.Rate, cfg.Device = float64(rate), *device
+		cfg.Sources = stream.sources
+		cfg.TOS, cfg.ServiceLevel = stream.tos, stream.serviceLevel
+		if err := stream.format.configureSender(cmd, &cfg); err != nil {
+			return captureUsage(err)
+		}
 		stats, err := capture.Send(cmd.Context(), args[0], data, cfg)
 		bar.Done()
 		if err != nil {

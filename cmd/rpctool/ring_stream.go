@@ -2,12 +2,12 @@ package main
 
 import (
 	"errors"
-	"strconv"
 	"strings"
 
 	"github.com/spf13/cobra"
 
 	"github.com/goverbs/goverbs/internal/tool/cli"
+	"github.com/goverbs/goverbs/internal/tool/ringtool"
 	"github.com/goverbs/goverbs/ringbuf/capture"
 )
 
@@ -16,6 +16,9 @@ type streamFlags struct {
 	mode              capture.Mode
 	packetSize, strip cli.Size
 	sequence          capture.Sequence
+	sources           capture.Sources
+	format            *formatFlags
+	tos, serviceLevel uint8
 }
 
 func addStreamFlags(cmd *cobra.Command, stripUsage string) *streamFlags {
@@ -33,11 +36,16 @@ func addStreamFlags(cmd *cobra.Command, stripUsage string) *streamFlags {
 		s.sequence.LittleEndian, err = either(text, "big", "little")
 		return err
 	})
-	flags.Func("seq-first", "the sequence `number` at UTC_START (default: that of the first packet)", func(text string) error {
-		first, err := strconv.ParseUint(text, 0, 64)
-		s.sequence.First = &first
+	numberFlag(cmd, "seq-first", "the sequence `number` at UTC_START (default: that of the first packet)", func(n uint64) { s.sequence.First = &n })
+	flags.Func("ids", "the `ids` of several sources to interleave, such as 0-3 or 5,2,7", func(text string) (err error) {
+		s.sources.IDs, err = ringtool.ParseList(text)
 		return err
 	})
+	flags.IntVar(&s.sources.Width, "id-width", 0, "`bytes` in each packet's source id, in the order of --seq-order")
+	flags.IntVar(&s.sources.Offset, "id-offset", 0, "the source id's `offset` in the packet")
+	s.format = addFormatFlags(cmd)
+	tosFlag(cmd, &s.tos)
+	flags.Uint8Var(&s.serviceLevel, "service-level", 0, "the service `level` on InfiniBand, 0 to 15")
 	return s
 }
 

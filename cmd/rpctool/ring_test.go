@@ -2,6 +2,9 @@ package main
 
 import (
 	"encoding/binary"
+	"fmt"
+	"io"
+	"net/http"
 	"os"
 	"path/filepath"
 	"strings"
@@ -93,8 +96,54 @@ func TestRingStaticSetUpAndRefusals(t *testing.T) {
 	}
 	receiver.Signal(syscall.SIGINT)
 	wantRingSuccess(t, receiver)
-	wantFailure(t, 1, "412800 and 421056", append(args, "--mode", "udp", "--packet-size", "8256")...)
+	wantFailure(t, 1, "412800 and 421056", append(args, "--mode", "udp", "--packet-size", "8256", "--arrival-order")...)
+	wantFailure(t, 2, "--arrival-order", append(args, "--mode", "udp")...)
+	wantFailure(t, 2, "--threads needs --format vdif", append(args, "--threads", "1")...)
 	wantFailure(t, 2, "1 to 8 bytes wide", append(args, "--mode", "udp", "--seq-width", "9")...)
 	wantFailure(t, 2, "either --file or --bytes", "ring", "send", args[2])
 	wantFailure(t, 2, "hexadecimal", "ring", "create", "-k", "ring")
+}
+
+func TestRingFormatsFromSenderToFilesWithMetrics(t *testing.T) {
+	header := ringtest.WriteFile(t, "SOURCE Vela\n", nil)
+	for name, c := range map[string]struct {
+		both, capture, send string
+		size, gap           int64
+	}{
+		"vdif": {"--format vdif --packet-size 1024 --frames-per-second 3", "--threads 0-2", "--threads 0,2 --bytes 7936", 12 << 10, 4 << 10},
+		"spead": {
+			"--format spead --heap-size 2K --timestamp-step 0x200 --item 0x4103=0-256/256", "--header " + header + " 127.0.0.1:0",
+			"--flavour 64-40 --bytes 6K", 8 << 10, 2 << 10,
+		},
+		"sources": {"--mode udp --packet-size 1040 --strip 16 --seq-width 8 --id-offset 8 --id-width 1 --ids 4,1", "--header " + header, "--bytes 3K", 4 << 10, 1 << 10},
+	} {
+		t.Run(name, func(t *testing.T) {
+			if testing.Short() && name != "vdif" {
+				t.Skip("many processes")
+			}
+			key, dir := ringtest.New(t, ringbuf.Config{BlockSize: 4 << 10, Blocks: 8}).Key().String(), t.TempDir()
+			words := func(parts ...string) []string { return strings.Fields(strings.Join(parts, " ")) }
+			disk, _ := startServer(t, words("ring todisk --metrics 127.0.0.1:0 -k", key, "-D", dir)...)
+			log := filepath.Join(t.TempDir(), "gaps")
+			receiver, address := startServer(t, words("ring capture 127.0.0.1:0 --metrics 127.0.0.1:0 -k", key, "--gaps", log, c.both, c.capture)...)
+			runTool(t, words("ring send --tos 104", address, c.both, c.send)...)
+			disk.WaitFor(".dada")
+			wantRingMetric(t, receiver, "capture_bytes_total", key, c.size)
+			wantRingMetric(t, receiver, "ring_blocks", key, 8)
+			wantRingMetric(t, disk, "todisk_gap_bytes_total", key, c.gap)
+			if lists := check.Must(filepath.Glob(dir + "/*.dada.gaps")); len(lists) != 1 || len(check.Must(os.ReadFile(log))) == 0 {
+				t.Errorf("the gaps are in %q, or not in the log", lists)
+			}
+		})
+	}
+}
+
+func wantRingMetric(t *testing.T, p *testenv.Process, name, key string, value int64) {
+	t.Helper()
+	url, want := p.WaitFor("metrics at "), fmt.Sprintf("\ngoverbs_%s{key=%q} %d\n", name, key, value)
+	check.Eventually(t, want, func() bool {
+		response := check.Must(http.Get(url))
+		defer response.Body.Close()
+		return strings.Contains(string(check.Must(io.ReadAll(response.Body))), want)
+	})
 }

@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/goverbs/goverbs/internal/tool/cli"
+	"github.com/goverbs/goverbs/internal/tool/ringtool"
 	"github.com/goverbs/goverbs/ringbuf"
 	"github.com/goverbs/goverbs/ringbuf/dada"
 )
@@ -19,7 +20,8 @@ func newRingToDiskCommand() *cobra.Command {
 		Use:   "todisk",
 		Short: "Write a ring's observations to .dada files, as dada_dbdisk does",
 		Long: `Write a ring's observations to .dada files, as dada_dbdisk does, and print each
-file's name once it is complete. No file is ever overwritten.
+file's name once it is complete. Where data is missing, NAME.gaps lists the filler.
+No file is overwritten, but for the block that a killed todisk left torn.
 
 After SIGINT, SIGTERM or a full disk, all that was taken from the ring is in the
 files, and the next todisk goes on with the rest.`,
@@ -32,9 +34,10 @@ files, and the next todisk goes on with the rest.`,
 	flags.BoolVarP(&cfg.Single, "single", "s", false, "exit after one observation")
 	flags.BoolVarP(&cfg.Direct, "direct", "o", false, "write with O_DIRECT")
 	asJSON := cmd.Flags().Bool("json", false, "print a JSON object for each file")
+	metrics := ringMetricsFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		cfg.OnFile = func(name string, size int64) { printFile(fileReport{name, size}, *asJSON) }
-		return withRing(*key, func(ring *ringbuf.Ring) error { return ringToDisk(cmd.Context(), ring, cfg) })
+		return withRing(*key, func(ring *ringbuf.Ring) error { return ringToDisk(cmd.Context(), ring, cfg, *metrics) })
 	}
 	return cmd
 }
@@ -56,13 +59,20 @@ func printFile(report fileReport, asJSON bool) {
 	}
 }
 
-func ringToDisk(ctx context.Context, ring *ringbuf.Ring, cfg dada.DiskConfig) error {
+func ringToDisk(ctx context.Context, ring *ringbuf.Ring, cfg dada.DiskConfig, metrics string) error {
 	noteWaitForLock(ring, false)
 	writer, err := dada.StartDiskWriter(ctx, ring, cfg)
 	if errors.Is(err, context.Canceled) {
 		return nil
 	} else if err != nil {
 		return err
+	}
+	if metrics != "" {
+		web, err := serveMetrics(metrics, ringtool.RingMetrics(ring), ringtool.DiskMetrics(ring, writer))
+		if err != nil {
+			return errors.Join(err, writer.Close())
+		}
+		defer web.Close()
 	}
 	cli.Listening(os.Stderr, "ring "+ring.Key().String())
 	bar := cli.ByteProgress(os.Stderr, "writing", 0)

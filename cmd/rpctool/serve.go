@@ -12,6 +12,7 @@ import (
 	"github.com/goverbs/goverbs/internal/tool/cli"
 	"github.com/goverbs/goverbs/internal/tool/rpcload"
 	"github.com/goverbs/goverbs/rpc"
+	"github.com/goverbs/goverbs/rpc/rpcprom"
 )
 
 func newServeCommand() *cobra.Command {
@@ -41,7 +42,7 @@ URL is rdma://HOST:PORT, tcp://HOST:PORT or shm://NAME. Port 0 picks a free one.
 		defer server.Close()
 		rpcload.Register(server)
 		if *metrics != "" {
-			web, err := serveMetrics(server, *metrics)
+			web, err := serveMetrics(*metrics, rpcprom.NewServerCollector(server, nil))
 			if err != nil {
 				return err
 			}

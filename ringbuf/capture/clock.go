@@ -14,6 +14,12 @@ const (
 	stopGrace = 2 * time.Second
 )
 
+// steadyZero lies before any packet's arrival.
+var steadyZero = time.Now().Add(-time.Hour)
+
+// steadyNow reads a clock that is never set.
+func steadyNow() time.Duration { return time.Since(steadyZero) }
+
 // A ticker makes contexts for short waits, at most one a tick.
 type ticker struct {
 	ctx    context.Context

@@ -4,47 +4,12 @@ import (
 	"cmp"
 	"fmt"
 	"net/netip"
-	"slices"
-	"strings"
 	"time"
 
 	"github.com/goverbs/goverbs/ringbuf"
-	"github.com/goverbs/goverbs/ringbuf/capture/internal/place"
 	"github.com/goverbs/goverbs/ringbuf/dada"
 	"github.com/goverbs/goverbs/uverbs"
 )
-
-// A Mode is a way to carry the stream.
-type Mode uint8
-
-// The modes. Their numbers are part of the handshake.
-const (
-	ModeWrite Mode = iota // RC Write with immediate into blocks, for which the sender gets credits
-	ModeSend              // an RC Send for each packet
-	ModeUD                // a UD Send for each packet
-	ModeRaw               // UDP over IPv4, taken as whole frames by a raw packet queue pair
-	ModeUDP               // UDP through a socket, with no RDMA
-)
-
-var modeNames = []string{"write", "send", "ud", "raw", "udp"}
-
-// ParseMode reads a mode's name: write, send, ud, raw or udp.
-func ParseMode(name string) (Mode, error) {
-	i := slices.Index(modeNames, strings.ToLower(name))
-	if i < 0 {
-		return 0, fmt.Errorf("mode %q is none of %s", name, strings.Join(modeNames, ", "))
-	}
-	return Mode(i), nil
-}
-
-func (m Mode) String() string {
-	if int(m) < len(modeNames) {
-		return modeNames[m]
-	}
-	return fmt.Sprintf("mode %d", uint8(m))
-}
-
-func (m Mode) isUDP() bool { return m == ModeRaw || m == ModeUDP }
 
 const (
 	// FrameHeaderSize is the length of a frame's Ethernet, IPv4 and UDP headers.
@@ -56,54 +21,18 @@ const (
 	// DefaultQKey is what datagrams carry in ModeUD, unless Peer says otherwise.
 	DefaultQKey = 0x11111111
 
-	minPacketSize = 32 // longer than the end mark
-	maxStrip      = 1024
-	maxDepth      = 1 << 14
-	defaultDepth  = 1024
-	defaultIdle   = 5 * time.Second
-	scratchBytes  = 1 << 20
+	minPacketSize   = 32 // longer than the end mark
+	maxStrip        = 1024
+	defaultIdle     = 5 * time.Second
+	maxAddresses    = 256
+	maxServiceLevel = 15
+	jumboPacketSize = 9000
+
+	defaultSocketBuffer = 64 << 20
+	maxSocketBuffer     = 1<<30 - 1
 )
 
 var maxPacketSize = map[Mode]int{ModeSend: 8 << 20, ModeUD: 4096, ModeRaw: 65507, ModeUDP: 65507}
-
-// Sequence says where packets carry their number. The zero value means nowhere.
-type Sequence struct {
-	Offset       int    // from the start of the packet; for UDP, of its payload
-	Width        int    // 1 to 8 bytes; numbers wrap
-	LittleEndian bool   // the default is network order
-	Step         uint64 // from one packet to the next; 1 by default
-
-	// First is the number of the packet at UTC_START. A receiver ignores
-	// earlier ones, and if it joins later it advances OBS_OFFSET to match,
-	// unless it has to stamp UTC_START itself. By default a receiver counts
-	// from the first packet to arrive, and a sender from 0.
-	First *uint64
-}
-
-func (s Sequence) numbering() place.Numbering {
-	return place.Numbering{Bits: 8 * s.Width, Step: cmp.Or(s.Step, 1), First: s.First}
-}
-
-// shift is the place of the number's i-th byte on the wire.
-func (s Sequence) shift(i int) int {
-	if s.LittleEndian {
-		return 8 * i
-	}
-	return 8 * (s.Width - 1 - i)
-}
-
-func (s Sequence) check(packetSize int) error {
-	switch {
-	case s == Sequence{}:
-	case s.Width < 1 || s.Width > 8:
-		return invalid("a sequence number is 1 to 8 bytes wide, not %d", s.Width)
-	case s.Offset < 0 || s.Offset > packetSize-s.Width:
-		return invalid("a sequence number of %d bytes at offset %d lies outside a packet of %d", s.Width, s.Offset, packetSize)
-	case s.Step >= 1<<(8*s.Width-1):
-		return invalid("a step of %d is too large for sequence numbers of %d bytes", s.Step, s.Width)
-	}
-	return nil
-}
 
 // Peer describes a sender that makes no handshake. ModeUD needs none of it
 // but QKey.
@@ -120,26 +49,45 @@ type Config struct {
 	Mode Mode
 
 	// Header is published for each observation. If it has no UTC_START, each
-	// gets the time at which it began.
+	// gets the time at which it began. If it has one, later observations get
+	// their true OBS_OFFSET, and where that can't be known Run fails.
 	Header *dada.Header
 
 	// PacketSize is the length of each message or UDP payload, in every mode
-	// but ModeWrite. The default is DefaultPacketSize.
+	// but ModeWrite. The default is DefaultPacketSize. Where a Format lets
+	// lengths vary it is the longest in ModeRaw, and 9000 by default.
 	PacketSize int
 
 	// Strip is the number of leading bytes that are kept out of the ring. In
-	// ModeRaw it counts from the start of the frame.
+	// ModeRaw it counts from the start of the frame, unless there is a Format.
 	Strip int
 
 	// Frames makes ModeUDP lay packets out as ModeRaw does, each behind a
 	// frame header that has all but the MAC addresses.
 	Frames bool
 
-	// Sequence lets gaps be filled with zeros, and stray packets be moved.
+	// Sequence says where packets carry their number, and Sources where they
+	// name their source. Format does the same for any other layout.
 	Sequence Sequence
+	Sources  Sources
+	Format   *Format
 
-	// Drop discards and counts what arrives while the ring is full. Otherwise
-	// the sender is held back, in the modes that can.
+	// ArrivalOrder stores packets that have no number as they come, so that a
+	// lost one shifts all later data. Without it, the modes that lose packets
+	// unseen need a Sequence or a Format.
+	ArrivalOrder bool
+
+	// MoreAddresses are further ports or multicast groups to take packets from,
+	// in the UDP modes.
+	MoreAddresses []string
+
+	// OnGap, if set, is called by Run for each run of filler in a block, with
+	// the observation's UTC_START. The gap's Offset counts as OBS_OFFSET does.
+	// Gaps are marked in the ring in any case: see [ringbuf.Reader.Gaps].
+	OnGap func(utcStart string, gap ringbuf.Gap)
+
+	// Drop discards and counts what arrives while the ring is full, and leaves
+	// a gap. Otherwise the sender is held back, in the modes that can.
 	Drop bool
 
 	// Single makes Run return after one observation.
@@ -153,6 +101,14 @@ type Config struct {
 	// Depth is the number of receives to keep posted, up to 16384 and half the
 	// ring. The default is 1024.
 	Depth int
+
+	// SocketBuffer is the size asked for in ModeUDP, 64 MiB by default. Without
+	// CAP_NET_ADMIN, net.core.rmem_max caps it.
+	SocketBuffer int
+
+	// TOS is the type-of-service byte of the acknowledgements and credits sent.
+	// After a handshake, 0 means the sender's. ServiceLevel is InfiniBand's.
+	TOS, ServiceLevel uint8
 
 	// CPU, if not nil, is the processor that Run is pinned to.
 	CPU *int
@@ -198,42 +154,38 @@ func errAboveMTU(packetSize int, mtu uverbs.MTU) error {
 	return fmt.Errorf("packets of %d bytes exceed the MTU of %d, and a datagram can't be split: use smaller packets, or send mode", packetSize, mtu)
 }
 
-// A layout says how a packet is scattered. What arrives is the routing header
-// (ModeUD) or the frame header, and then the packet. Its first prefix bytes go
-// elsewhere and the next stored bytes into the ring.
-type layout struct {
-	framing, prefix, stored int
-	depth, scratchSlots     int
+// numbered reports whether packets say where they belong.
+func (c *Config) numbered() bool { return c.Format != nil || c.Sequence.Width > 0 }
+
+// unpaced reports whether packets can be lost, with nothing to hold the sender
+// back or count them.
+func (c *Config) unpaced() bool { return c.Mode.isUDP() || c.Mode == ModeUD && c.Static != nil }
+
+func (c *Config) setDefaults() {
+	if c.Format != nil && c.Format.PlaceSize > 0 {
+		c.PacketSize = cmp.Or(c.PacketSize, jumboPacketSize)
+	}
+	c.PacketSize = cmp.Or(c.PacketSize, DefaultPacketSize)
+	c.SocketBuffer = cmp.Or(c.SocketBuffer, defaultSocketBuffer)
+	if c.IdleTimeout == 0 && (c.Static != nil || c.Mode.isUDP()) {
+		c.IdleTimeout = defaultIdle
+	}
 }
 
-func (c *Config) layout(ring *ringbuf.Ring) (l layout, err error) {
-	if c.Mode == ModeRaw || c.Frames {
-		l.framing = FrameHeaderSize
+// format returns the Format that the settings come to, with its defaults.
+func (c *Config) format() *Format {
+	f := c.Sequence.format(c.Sources)
+	if c.Format != nil {
+		f = *c.Format
 	}
-	if err := cmp.Or(checkPackets(c.Mode, c.PacketSize, c.Strip, l.framing, c.Sequence), c.check(ring)); err != nil || c.Mode == ModeWrite {
-		return l, err
-	}
-	l.prefix, l.stored = c.Strip, l.framing+c.PacketSize-c.Strip
-	if c.Mode == ModeUD {
-		l.framing, l.prefix = grhSize, grhSize+c.Strip
-	}
-	if size := ring.BlockSize(); size%l.stored != 0 {
-		below := size - size%l.stored
-		fits := fmt.Sprintf("sizes that fit are %d and %d", below, below+l.stored)
-		if below == 0 {
-			fits = fmt.Sprintf("size that fits is %d", l.stored)
-		}
-		return l, fmt.Errorf("blocks of %d bytes are no multiple of the %d that each packet takes: the nearest block %s", size, l.stored, fits)
-	}
-	l.depth = min(cmp.Or(c.Depth, defaultDepth), ring.Blocks()*(ring.BlockSize()/l.stored)/2)
-	if c.Mode == ModeUDP {
-		l.depth = min(l.depth, batchSize)
-	}
-	l.scratchSlots = min(l.depth, max(scratchBytes/l.stored, 2))
-	return l, nil
+	f.Places, f.Step = cmp.Or(f.Places, 1), cmp.Or(f.Step, 1)
+	return &f
 }
 
 func (c *Config) check(ring *ringbuf.Ring) error {
+	if err := cmp.Or(checkPackets(c.Mode, c.PacketSize, c.Strip, c.framing(), c.Sequence), c.checkTime(), checkServiceLevel(c.ServiceLevel)); err != nil {
+		return err
+	}
 	switch {
 	case c.Header == nil:
 		return invalid("a header is required")
@@ -241,6 +193,12 @@ func (c *Config) check(ring *ringbuf.Ring) error {
 		return invalid("frame headers can be added only in udp mode, to packets that are not stripped")
 	case c.Depth < 0 || c.Depth > maxDepth:
 		return invalid("the depth is 1 to %d receives, not %d", maxDepth, c.Depth)
+	case c.SocketBuffer < 0 || c.SocketBuffer > maxSocketBuffer:
+		return invalid("a socket's buffer has up to %d bytes, not %d", maxSocketBuffer, c.SocketBuffer)
+	case len(c.MoreAddresses) >= maxAddresses:
+		return invalid("a receiver has up to %d addresses, not %d", maxAddresses, 1+len(c.MoreAddresses))
+	case len(c.MoreAddresses) > 0 && (!c.Mode.isUDP() || !c.numbered()):
+		return invalid("several addresses need udp or raw mode, and sequence numbers or a format")
 	case c.Static != nil && c.Mode.isUDP():
 		return invalid("%v mode has no handshake to replace with a static set-up", c.Mode)
 	case c.Static != nil && c.Mode != ModeUD && (!c.Static.Addr.IsValid() || c.Static.QPN == 0):
@@ -252,5 +210,30 @@ func (c *Config) check(ring *ringbuf.Ring) error {
 	case c.Mode == ModeWrite && ring.BlockSize() >= lastFlag:
 		return fmt.Errorf("write mode takes blocks below 2 GiB, and ring %v has blocks of %d bytes", ring.Key(), ring.BlockSize())
 	}
-	return c.Header.Check(ring)
+	return cmp.Or(c.Header.Validate(), c.Header.Check(ring))
+}
+
+// checkTime checks the settings that say where packets belong.
+func (c *Config) checkTime() error {
+	switch {
+	case c.Format != nil && (c.Sequence != Sequence{} || c.Frames):
+		return invalid("a format takes the place of sequence numbers, and stores no frame headers")
+	case c.ArrivalOrder && c.numbered():
+		return invalid("packets are stored either in the order of arrival, or by their numbers")
+	case c.unpaced() && !c.numbered() && !c.ArrivalOrder:
+		return invalid("in %v mode a lost packet would shift all later data: say where packets carry their number (--seq-width or --format), "+
+			"or that their order of arrival will do (--arrival-order)", c.Mode)
+	case c.Format != nil:
+		if err := c.Format.check(c.Mode); err != nil {
+			return err
+		}
+	}
+	return c.Sources.check(c.PacketSize, c.Sequence)
+}
+
+func checkServiceLevel(level uint8) error {
+	if level > maxServiceLevel {
+		return invalid("the service level is 0 to %d, not %d", maxServiceLevel, level)
+	}
+	return nil
 }

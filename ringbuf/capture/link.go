@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/fabric/flush"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -37,7 +38,11 @@ type link struct {
 	data    *uverbs.QP
 	control *uverbs.QP // the RC queue pair, if there is one; often also data
 
-	controlSends int // outstanding, other than data
+	memory *memory // at a receiver
+
+	indexed      bool // each datagram has its number as immediate data
+	halted       bool // nothing more is posted
+	controlSends int  // outstanding, other than data
 	heard        time.Time
 	failure      error
 	completions  [batchSize]work.Completion
@@ -100,7 +105,8 @@ func (l *link) poll(ctx context.Context, wait bool) ([]work.Completion, error) {
 		ended := l.ended()
 		n, err := l.cq.Poll(l.completions[:])
 		if n == 0 && err == nil && wait && ended == nil {
-			if n, err = l.cq.Wait(ctx, l.completions[:]); isTimeout(err) {
+			n, err = l.cq.Wait(ctx, l.completions[:])
+			if isTimeout(err) {
 				return nil, l.probe()
 			}
 		}
@@ -122,7 +128,7 @@ func (l *link) keepSuccesses(all []work.Completion) []work.Completion {
 		switch c := &all[i]; {
 		case c.Status != work.Success:
 			if l.failure == nil || c.Status != work.Flushed {
-				l.failure = c.Err()
+				l.failure = flush.Cause(l.conn, c)
 			}
 		case c.ID == controlID && !c.Op.IsRecv():
 			l.controlSends--
@@ -137,24 +143,22 @@ func (l *link) keepSuccesses(all []work.Completion) []work.Completion {
 }
 
 func (l *link) ended() error {
-	if l.conn != nil && (l.failure == nil || errors.Is(l.failure, work.Flushed)) {
-		if err := l.conn.Err(); err != nil {
-			return err
-		}
+	if l.failure == nil && l.conn != nil {
+		return l.conn.Err()
 	}
 	return l.failure
 }
 
 // probe writes nothing to a quiet peer, which fails if its host is gone.
 func (l *link) probe() error {
-	if l.conn == nil || l.controlSends > 0 || time.Since(l.heard) < probeAfter {
+	if l.conn == nil || l.halted || l.controlSends > 0 || time.Since(l.heard) < probeAfter {
 		return nil
 	}
 	l.heard = time.Now()
 	return l.sendControl(work.Send{Op: work.OpWrite})
 }
 
-func (l *link) canSendControl() bool { return l.controlSends < controlDepth }
+func (l *link) canSendControl() bool { return !l.halted && l.controlSends < controlDepth }
 
 // sendControl posts a control message, for which there must be room.
 func (l *link) sendControl(message work.Send) error {
@@ -166,12 +170,25 @@ func (l *link) sendControl(message work.Send) error {
 
 // expectControl posts n receives for control messages that are only immediate data.
 func (l *link) expectControl(n int) error {
+	if l.halted {
+		return nil
+	}
 	for range n {
 		if _, err := l.control.PostRecv([]work.Recv{{ID: controlID}}); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+// halt makes the device acknowledge nothing more, so that all that the sender
+// takes for delivered is in the completion queue.
+func (l *link) halt() error {
+	l.halted = true
+	if l.data != l.control {
+		return nil
+	}
+	return l.data.Modify(uverbs.QPAttr{State: uverbs.StateError}, uverbs.AttrState)
 }
 
 // linger lets an RC sender collect its last acknowledgement, which may have to
@@ -192,4 +209,13 @@ func (l *link) close() error {
 		err = errors.Join(err, l.conn.Close())
 	}
 	return err
+}
+
+// startDatagrams readies a UD queue pair on the connection's port.
+func (l *link) startDatagrams(qkey uint32) error {
+	local, err := l.conn.Context().Choose(uverbs.Selector{Port: l.conn.Port()})
+	if err != nil {
+		return err
+	}
+	return l.data.Connect(l.data.Endpoint(local), uverbs.Endpoint{}, uverbs.ConnectConfig{QKey: qkey})
 }

@@ -1,199 +1,354 @@
 package capture
 
 import (
+	"bytes"
+	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
+	"slices"
 	"time"
 
 	"github.com/goverbs/goverbs/ringbuf/capture/internal/place"
+	"github.com/goverbs/goverbs/ringbuf/dada"
 )
 
-// A packetSource fills receives in the order in which they were posted.
-type packetSource interface {
-	// scratch returns the memory for receives that have no place in the ring.
-	scratch() []byte
+const (
+	// After an end mark, one of several senders may still have packets to send.
+	// The observation ends after so much silence, or longer if one has not
+	// been heard at all.
+	endSilence    = 200 * time.Millisecond
+	sourceSilence = time.Second
 
-	post(place.Target)
+	// maxUntimed packets may say that their time is unknown, and be corrupt.
+	maxUntimed = 2
+)
 
-	// flush hands the receives from post to the device.
-	flush() error
+// errNewStream ends an observation whose packets go on in another.
+var errNewStream = errors.New("another stream has begun")
 
-	// receive returns the packets that have arrived, until the next call. If
-	// wait is set it waits for one until ctx ends.
-	receive(ctx context.Context, wait bool) ([]arrival, error)
-
-	// forgets reports whether receive cancels the receives that it didn't fill.
-	forgets() bool
+// A receivedPacket has been read, and not yet placed.
+type receivedPacket struct {
+	place.Packet
+	address int     // which of the receiver's it came to
+	err     error   // why it has no position; ErrEnd for an end mark
+	mark    endMark // of the capture protocol, if it is one
 }
 
-// An arrival is a packet in its receive.
-type arrival struct {
-	length int    // all of it, with any framing
-	prefix []byte // the part before the target
+var errWrongLength = errors.New("it has the wrong length")
+
+// read fills in p from a packet's length, its leading bytes, and those to be
+// stored.
+func (r *Receiver) read(p *receivedPacket, length int, header, stored []byte) {
+	if length == endMarkSize {
+		if mark, ok := parseEndMark(header); ok {
+			p.mark, p.err = mark, ErrEnd
+			return
+		}
+	}
+	if length != r.cfg.PacketSize && (r.format.PlaceSize == 0 || length > len(header)) {
+		p.err = errWrongLength
+		if !r.warnedOfLength {
+			slog.Warn("leaving out packets of the wrong length", "got", length, "want", r.cfg.PacketSize)
+		}
+		r.warnedOfLength = true
+		return
+	}
+	at, err := r.format.locate(header, p.address)
+	p.err = err
+	p.mark = endMark{}
+	p.Number, p.Bits = at.Time, at.Bits
+	p.Place, p.Offset = at.Place, at.Offset
+	p.Data = stored
+	if r.format.PlaceSize > 0 {
+		p.Data = at.Payload
+	}
 }
 
-// A packetStream is a stream in any mode but ModeWrite.
-type packetStream struct {
-	cfg    *Config
-	layout layout
-	sink   *sink
-	source packetSource
+// An assembler makes one observation of packets, in any mode but ModeWrite.
+type assembler struct {
+	*Receiver
 	placer *place.Placer
 	ticker ticker
 
+	// Packets without numbers are numbered here, as they arrive.
+	numbered bool
+	indexed  bool // or by the sender, beside each packet
+	next     uint64
+
 	connected    bool // so an end mark can't be left over from the last stream
 	ended        bool
-	hasRoom      bool
+	addresses    []addressState
 	since, heard time.Time // of the first packet, and of the latest
+	models       [][]byte  // by place, for Format.Fill
+	anyModel     []byte
 
-	wrongLength, lost int64
+	wrongLength, refused, untimed, behindEnd, lost int64
+
+	verified bool  // the sender's count has been compared with ours
+	failure  error // ends the run, once the observation is delivered
 }
 
-func newPacketStream(r *Receiver, source packetSource) (stream, error) {
+type addressState uint8
+
+const (
+	unheard addressState = iota
+	sending
+	done
+)
+
+func newAssembler(r *Receiver, depth int, scratch []byte) *assembler {
 	ring := r.sink.ring
-	s := &packetStream{cfg: &r.cfg, layout: r.layout, sink: r.sink, source: source}
-	s.connected = r.cfg.Mode == ModeSend || r.cfg.Mode == ModeUD && r.cfg.Static == nil
-	s.placer = place.New(r.sink, place.Config{
-		Blocks: ring.Blocks(), BlockSize: ring.BlockSize(), PacketSize: r.layout.stored, Depth: r.layout.depth,
-		Numbering: r.cfg.Sequence.numbering(), Scratch: source.scratch(), Drop: r.cfg.Drop,
-	})
-	return s, s.refill()
+	a := &assembler{Receiver: r, numbered: r.cfg.numbered(), addresses: make([]addressState, len(r.addrs))}
+	cfg := place.Config{
+		Blocks: ring.Blocks(), BlockSize: ring.BlockSize(), PlaceSize: r.layout.placeSize, Places: r.format.Places, Step: r.format.Step,
+		Depth: depth, First: r.format.First, Resume: r.timebase.resume, Scratch: scratch, Drop: r.cfg.Drop,
+	}
+	if !a.numbered {
+		cfg.First = new(uint64)
+	}
+	if r.format.Fill != nil {
+		a.models = make([][]byte, r.format.Places)
+		cfg.Fill = a.fill
+	}
+	a.placer = place.New(r.sink, cfg)
+	return a
 }
 
-func (s *packetStream) state() (ended, hasRoom bool) { return s.ended, s.hasRoom }
-
-func (s *packetStream) count(total *Stats) {
-	c := &s.placer.Counts
+func (a *assembler) count(total *Stats) {
+	c := &a.placer.Counts
 	total.Packets += c.Placed
 	total.Moved += c.Moved
 	total.Missing += c.Missing
 	total.Dropped += c.Dropped
-	total.Late += c.Late
+	total.Late += c.Late + a.behindEnd
 	total.Duplicates += c.Duplicates
-	total.Stray += c.Stray
-	total.WrongLength += s.wrongLength
-	total.Lost += s.lost
+	total.Stray += c.Stray + a.refused
+	total.WrongLength += a.wrongLength
+	total.Lost += a.lost
 }
 
-func (s *packetStream) refill() error {
-	for {
-		target, ok, err := s.placer.Post()
-		if !ok {
-			s.hasRoom = s.placer.Pending() > 0
-			return errors.Join(err, s.source.flush())
-		}
-		s.source.post(target)
+// admit reports whether a packet is to be placed, and otherwise deals with it.
+func (a *assembler) admit(p *receivedPacket) (bool, error) {
+	if p.err != nil {
+		return false, a.leaveOut(p)
 	}
-}
-
-func (s *packetStream) step(ctx context.Context, wait bool) (bool, error) {
-	if err := s.refill(); err != nil {
-		return false, err
+	if a.ended {
+		a.behindEnd++
+		return false, nil
 	}
-	if wait && !s.hasRoom {
-		if err := s.sink.await(s.ticker.next(ctx)); err != nil {
+	if !a.placer.Started() {
+		if err := a.noteFirst(p); err != nil {
 			return false, err
 		}
-		wait = false
 	}
-	arrivals, err := s.source.receive(s.ticker.next(ctx), wait)
-	for i := 0; i < len(arrivals) && err == nil; i++ {
-		err = s.take(arrivals[i])
+	if !a.numbered {
+		p.Number = a.next
+		p.Arrived = 0
+		a.next++
 	}
-	if s.source.forgets() {
-		s.placer.Cancel()
+	if a.models != nil && a.models[p.Place] == nil {
+		a.anyModel = bytes.Clone(p.Data[:min(len(p.Data), cmp.Or(a.format.HeaderSize, len(p.Data)))])
+		a.models[p.Place] = a.anyModel
 	}
-	now := time.Now()
-	if len(arrivals) > 0 {
-		s.heard = now
-	}
-	skipped, started := s.placer.Started()
-	if started && s.since.IsZero() {
-		s.since = now
-	}
-	if err == nil && started && s.sink.opened > 0 {
-		if err = s.sink.begin(ctx, s.since, skipped*int64(s.layout.stored)); err == nil {
-			err = s.placer.Publish(now.Sub(s.heard) >= tick)
-		}
-	}
-	if err == nil && s.placer.Restarted() {
-		err = errRestarted
-	}
-	return len(arrivals) > 0, err
+	return true, nil
 }
 
-func (s *packetStream) take(a arrival) error {
-	data := s.placer.Oldest().Data
-	at := func(i int) byte { // counting from the start of the packet
-		i += s.layout.framing
-		if i >= len(a.prefix) {
-			return data[i-len(a.prefix)]
-		}
-		return a.prefix[i]
+// noteSending follows the placing of a packet. One that belongs to the stream
+// shows that its address goes on, whatever end mark came before.
+func (a *assembler) noteSending(address int) {
+	if !a.placer.OutOfStep() {
+		a.addresses[address] = sending
 	}
-	whole := a.length == s.layout.prefix+s.layout.stored
-	if whole && !s.ended {
-		var number uint64
-		for i, sequence := 0, &s.cfg.Sequence; i < sequence.Width; i++ {
-			number |= uint64(at(sequence.Offset+i)) << sequence.shift(i)
-		}
-		return s.placer.Arrive(number)
+}
+
+func (a *assembler) noteFirst(p *receivedPacket) error {
+	a.since = time.Now()
+	if p.Arrived != 0 { // it may have been queued for long
+		a.since = a.since.Add(p.Arrived - steadyNow())
 	}
-	var text []byte
-	if a.length == s.layout.framing+endMarkSize {
-		for i := range endMarkSize {
-			text = append(text, at(i))
-		}
+	if a.numbered {
+		return nil
 	}
-	s.placer.Discard()
-	switch mark, isMark := parseEndMark(text); {
-	case whole: // behind the end mark
-		s.placer.Late++
-	case !isMark:
-		s.wrongLength++
-		if s.wrongLength == 1 {
-			slog.Warn("leaving out packets of the wrong length", "got", a.length-s.layout.framing, "want", s.cfg.PacketSize)
+	err := a.timebase.checkUnclaimed()
+	a.timebase.claim()
+	return err
+}
+
+func (a *assembler) fill(data []byte, number uint64, index int) {
+	model := a.models[index]
+	if model == nil {
+		model = a.anyModel
+	}
+	a.format.Fill(data, Position{Time: number, Place: index}, model)
+}
+
+func (a *assembler) leaveOut(p *receivedPacket) error {
+	switch {
+	case errors.Is(p.err, ErrNoData):
+	case errors.Is(p.err, ErrEnd):
+		return a.endFrom(p.address, p.mark)
+	case errors.Is(p.err, errWrongLength):
+		a.wrongLength++
+		if a.cfg.Mode == ModeSend { // it can only be the sender's, so it leaves a gap
+			a.next++
 		}
-	case !s.ended:
-		s.end(mark)
+	default:
+		if a.refused == 0 {
+			slog.Warn("leaving out a stray packet, and counting any more", "reason", p.err)
+		}
+		a.refused++
+		if errors.Is(p.err, ErrTimeUnknown) {
+			a.untimed++
+			if a.untimed > maxUntimed {
+				return p.err
+			}
+		}
 	}
 	return nil
 }
 
-func (s *packetStream) end(mark endMark) {
-	_, started := s.placer.Started()
-	s.ended = started || s.connected
-	if !s.ended {
+// endFrom takes the end of the stream that came to one address.
+func (a *assembler) endFrom(address int, mark endMark) error {
+	started := a.placer.Started()
+	if a.ended || !started && !a.connected {
+		return nil
+	}
+	a.addresses[address] = done
+	a.ended = a.connected || a.format.Places == 1 && len(a.addresses) == 1
+	switch {
+	case !started:
+		return nil
+	case a.indexed:
+		mark.next = uint64(mark.count)
+	case !a.numbered:
+		mark.next = a.next
+		a.compareCounts(mark.count)
+	case !mark.numbered || a.cfg.Format != nil:
+		return nil
+	}
+	err := a.placer.EndBefore(mark.next)
+	if a.numbered && a.ended && a.format.Places == 1 {
+		a.checkStart(mark.count)
+	}
+	return err
+}
+
+// compareCounts checks that no packet without a number was lost.
+func (a *assembler) compareCounts(sent int64) {
+	if sent == 0 {
 		return
 	}
-	if mark.numbered {
-		s.placer.EndBefore(mark.next)
-	}
-	s.lost = max(mark.count-s.placer.Covered(), 0)
-	if s.lost > 0 {
-		slog.Warn("packets were lost and could not be replaced with zeros, so later data stands too early", "packets", s.lost)
+	a.verified = true
+	a.lost = max(sent-int64(a.next), 0)
+	if sent != int64(a.next) && !a.cfg.ArrivalOrder {
+		a.failure = fmt.Errorf("%w: %d packets without sequence numbers were sent and %d arrived, so some are stored at the wrong time",
+			ErrTimeUnknown, sent, a.next)
 	}
 }
 
-func (s *packetStream) finish(ctx context.Context) error {
-	s.ticker.stop()
-	s.placer.Cancel()
-	for s.sink.begun {
-		done, err := s.placer.CatchUp()
-		if err == nil && !done {
-			err = s.sink.await(ctx)
-		}
-		if err != nil {
+// checkStart checks that the first packet to arrive was the first sent, where
+// that was taken for the one at UTC_START.
+func (a *assembler) checkStart(sent int64) {
+	a.lost = max(sent-a.placer.Covered(), 0)
+	if a.lost > 0 && a.timebase.fixed && a.format.First == nil && a.timebase.resume == nil {
+		a.failure = fmt.Errorf("%w: the sender began %d packet(s) before the first to arrive, which was stored at UTC_START; "+
+			"give the sequence number at UTC_START (--seq-first)", ErrTimeUnknown, a.lost)
+	}
+}
+
+// advance publishes what it can, after a round of receiving.
+func (a *assembler) advance(ctx context.Context, busy bool) error {
+	now := time.Now()
+	if busy {
+		a.heard = now
+	}
+	silence := now.Sub(a.heard)
+	if a.placer.Started() && a.sink.opened > 0 {
+		quiet := silence >= sourceSilence || silence >= tick && a.format.Places == 1
+		if err := a.begin(ctx); err != nil {
 			return err
 		}
-		if done || ctx.Err() != nil {
-			break
+		if err := a.placer.Publish(quiet); err != nil {
+			return err
 		}
 	}
-	n, err := s.placer.Finish()
+	if slices.Contains(a.addresses, done) && !slices.Contains(a.addresses, sending) {
+		a.ended = a.ended || silence >= sourceSilence || silence >= endSilence && a.placer.HeardAll()
+	}
+	return a.explainBreak(a.placer.Broken())
+}
+
+func (a *assembler) begin(ctx context.Context) (err error) {
+	if a.sink.begun {
+		return nil
+	}
+	var h *dada.Header
+	stepBytes := int64(a.format.Places) * int64(a.layout.placeSize)
+	if a.numbered {
+		h, err = a.timebase.headerFor(a.placer, a.since, stepBytes)
+	} else {
+		_, skipped := a.placer.Origin()
+		h, err = a.timebase.headerAt(a.since, skipped*stepBytes)
+	}
 	if err != nil {
 		return err
 	}
-	return s.sink.end(ctx, n)
+	return a.sink.begin(ctx, h)
+}
+
+// explainBreak decides whether a stream that has left its observation can go on
+// in another.
+func (a *assembler) explainBreak(broken error) error {
+	switch {
+	case broken == nil:
+		return nil
+	case !a.timebase.fixed:
+	case errors.Is(broken, place.ErrWrapped):
+		return fmt.Errorf("%w: %w; use wider numbers, or leave UTC_START unset to stamp each observation", ErrTimeUnknown, broken)
+	case !a.placer.Started():
+		return fmt.Errorf("%w: the sender's numbers don't go on from those already captured under this UTC_START, as after a restart; "+
+			"capture under a new one, or leave it unset to stamp each observation", ErrTimeUnknown)
+	}
+	return fmt.Errorf("%w: %w", errNewStream, broken)
+}
+
+func (a *assembler) finish(ctx context.Context) error {
+	a.ticker.stop()
+	a.placer.Stop()
+	if a.timebase.fixed && a.numbered {
+		a.timebase.resume = a.placer.Resume()
+	}
+	if err := a.catchUp(ctx); err != nil {
+		return err
+	}
+	if !a.sink.begun {
+		a.placer.Abandon()
+		return errors.Join(a.failure, a.sink.end(ctx, 0))
+	}
+	n, err := a.placer.Finish()
+	if err != nil {
+		return err
+	}
+	return errors.Join(a.failure, a.sink.end(ctx, n))
+}
+
+// catchUp waits for room for all that has arrived.
+func (a *assembler) catchUp(ctx context.Context) error {
+	for more := a.placer.Started(); more; {
+		if a.sink.opened > 0 {
+			if err := a.begin(ctx); err != nil {
+				return err
+			}
+			if done, err := a.placer.CatchUp(); done || err != nil {
+				return err
+			}
+		}
+		var err error
+		if more, err = a.sink.awaitLast(ctx, a.cfg.Drop); err != nil {
+			return err
+		}
+	}
+	return nil
 }

@@ -8,6 +8,7 @@ import (
 
 	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5test"
 	"github.com/goverbs/goverbs/internal/testkit/check"
+	"github.com/goverbs/goverbs/internal/testkit/ringtest"
 	"github.com/goverbs/goverbs/testenv"
 )
 
@@ -85,7 +86,7 @@ func TestRawFrames(t *testing.T) {
 }
 
 func TestRawMulticast(t *testing.T) {
-	s := newRawStation(t, "239.255.7.1:7148", Config{Single: true})
+	s := newRawStation(t, "239.255.7.1:7148", Config{ArrivalOrder: true, Single: true})
 	if s.card.Inject(s.frame(netip.MustParseAddrPort("239.127.7.1:7148"), rawPacket(0))) {
 		t.Error("the flow rule took another group with the same MAC address")
 	}
@@ -105,4 +106,20 @@ func TestRawStripsTheFrameAndPacketHeaders(t *testing.T) {
 	s.inject(endMark{}.encode())
 	s.wantData(slices.Concat(frames...))
 	s.wait()
+}
+
+func TestRawWithAFormatOfPiecesOnTwoPorts(t *testing.T) {
+	const half = ringtest.BlockSize / 128
+	format := &Format{PlaceSize: 2 * half, Locate: func(p []byte, _ int) (Position, error) {
+		return Position{Time: uint64(p[0]), Offset: int(p[1]) * half, Payload: p[2:]}, nil
+	}}
+	s := newRawStation(t, "", Config{Format: format, MoreAddresses: []string{onDeviceB()}, Depth: 4, Single: true})
+	want := ringtest.Data(1, 10*half)
+	for _, i := range []int{1, 0, 2, 3, 5, 4, 6, 8, 9} {
+		frame := s.frame(s.Addrs()[i%2], append([]byte{byte(i / 2), byte(i % 2)}, want[i*half:][:half]...))
+		check.Eventually(t, "the card takes a frame", func() bool { return s.card.Inject(frame) })
+	}
+	s.inject(endMark{}.encode())
+	clear(want[7*half:][:half])
+	s.wantData(want)
 }

@@ -206,7 +206,7 @@ func TestDeadSenderEndsTheTransfer(t *testing.T) {
 func TestIdleReceiverLeavesNothingInTheRing(t *testing.T) {
 	eachMode(t, []Mode{ModeWrite, ModeUDP}, func(t *testing.T, mode Mode) {
 		testenv.CheckLeaks(t)
-		s := newStation(t, onDeviceB(), small, Config{Mode: mode, CPU: new(0)})
+		s := newStation(t, onDeviceB(), small, Config{Mode: mode, ArrivalOrder: true, CPU: new(0)})
 		check.Eventually(t, "a thread is pinned", func() bool {
 			threads, _ := filepath.Glob("/proc/self/task/*/status")
 			for _, name := range threads {
@@ -248,6 +248,7 @@ func TestRefusals(t *testing.T) {
 		if cfg.Header == nil {
 			cfg.Header = new(dada.Header)
 		}
+		cfg.ArrivalOrder = cfg.Mode.isUDP()
 		_, err := Listen(t.Context(), onDeviceB(), ring, cfg)
 		check.Says(t, err, want)
 	}
@@ -308,7 +309,7 @@ func TestStaticSetUpWithACSender(t *testing.T) {
 		sender, tell := start()
 		qpn, err := strconv.ParseUint(sender.WaitFor("qpn "), 10, 24)
 		check.OK(t, err)
-		s := newStation(t, onDeviceB(), small, Config{Mode: mode, Static: &Peer{Addr: a.IPv4, QPN: uint32(qpn)}})
+		s := newStation(t, onDeviceB(), small, Config{Mode: mode, ArrivalOrder: mode == ModeUD, Static: &Peer{Addr: a.IPv4, QPN: uint32(qpn)}})
 		e := s.Endpoint()
 		if mode == ModeWrite && (e.Stride != s.ring.Stride() || e.RKey == 0 || e.Address == 0) {
 			t.Errorf("%+v", e)

@@ -5,12 +5,9 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"io"
 	"log/slog"
-	"net"
 	"net/netip"
-	"syscall"
 	"time"
 
 	"github.com/goverbs/goverbs/uverbs"
@@ -30,6 +27,16 @@ type SendConfig struct {
 
 	// Sequence numbers the packets. Beyond HeaderSize, it overwrites data.
 	Sequence Sequence
+
+	// Sources makes each packet the next source's, in turn.
+	Sources Sources
+
+	// Encoder, if set, makes the packets in place of the three settings above.
+	Encoder Encoder
+
+	// TOS is the type-of-service byte of all that is sent, and ServiceLevel
+	// its service level on InfiniBand.
+	TOS, ServiceLevel uint8
 
 	// Rate limits the bytes sent each second.
 	Rate float64
@@ -63,13 +70,19 @@ func Send(ctx context.Context, address string, data io.Reader, cfg SendConfig) (
 	if err := checkPackets(cfg.Mode, cmp.Or(cfg.PacketSize, maxPacketSize[cfg.Mode]), cfg.HeaderSize, 0, cfg.Sequence); err != nil {
 		return stats, err
 	}
+	if err := cmp.Or(cfg.Sources.check(cmp.Or(cfg.PacketSize, maxPacketSize[cfg.Mode]), cfg.Sequence), checkServiceLevel(cfg.ServiceLevel)); err != nil {
+		return stats, err
+	}
+	if cfg.Encoder != nil && (cfg.Mode == ModeWrite || cfg.Sequence != Sequence{}) {
+		return stats, invalid("a format needs a mode with packets, and takes the place of sequence numbers")
+	}
 	if cfg.Rate < 0 {
 		return stats, invalid("the rate can't be negative")
 	}
-	if q := cfg.Sequence; q.Offset+q.Width > cfg.HeaderSize {
+	if q := cfg.Sequence; max(q.field().end(), cfg.Sources.field(q).end()) > cfg.HeaderSize {
 		slog.Warn("sequence numbers will overwrite data, since they lie outside the packet's header", "header_bytes", cfg.HeaderSize)
 	}
-	s := &sender{cfg: cfg, data: data}
+	s := &sender{cfg: cfg, data: data, request: hello{mode: cfg.Mode, size: uint32(cfg.PacketSize), indexed: cfg.Mode == ModeUD}}
 	if cfg.Mode.isUDP() {
 		err = s.overSocket(ctx, address)
 	} else {
@@ -79,11 +92,12 @@ func Send(ctx context.Context, address string, data io.Reader, cfg SendConfig) (
 }
 
 type sender struct {
-	cfg   SendConfig
-	data  io.Reader
-	stats SendStats
-	start time.Time
-	due   time.Time // when the rate allows more
+	cfg     SendConfig
+	request hello
+	data    io.Reader
+	stats   SendStats
+	start   time.Time
+	due     time.Time // when the rate allows more
 }
 
 // An outlet sends packets.
@@ -117,11 +131,12 @@ func (s *sender) sent(data, wire int) time.Duration {
 	return s.due.Sub(now)
 }
 
-// read fills b, and reports whether the data has ended.
-func (s *sender) read(b []byte) (n int, ended bool, err error) {
+// readUntilFull fills b, and reports whether the data has ended. Unlike
+// io.ReadFull, it can't take a reader's own io.ErrUnexpectedEOF for the end.
+func readUntilFull(data io.Reader, b []byte) (n int, ended bool, err error) {
 	for n < len(b) && err == nil {
 		var more int
-		more, err = s.data.Read(b[n:])
+		more, err = data.Read(b[n:])
 		n += more
 	}
 	if errors.Is(err, io.EOF) {
@@ -130,93 +145,50 @@ func (s *sender) read(b []byte) (n int, ended bool, err error) {
 	return n, false, err
 }
 
+// A countingReader counts what an Encoder reads.
+type countingReader struct {
+	io.Reader
+	count int
+}
+
+func (r *countingReader) Read(b []byte) (int, error) {
+	n, err := r.Reader.Read(b)
+	r.count += n
+	return n, err
+}
+
 // sendPackets sends all the data, and returns the mark that is to follow it.
 func (s *sender) sendPackets(ctx context.Context, out outlet) (endMark, error) {
-	s.data, s.start = bufio.NewReaderSize(s.data, 256<<10), time.Now()
-	sequence := s.cfg.Sequence
-	mark := endMark{numbered: sequence.Width > 0}
-	if sequence.First != nil {
-		mark.next = *sequence.First
+	s.start = time.Now()
+	data := &countingReader{Reader: bufio.NewReaderSize(s.data, 256<<10)}
+	plain, encode := &plainEncoder{cfg: &s.cfg}, s.cfg.Encoder
+	if encode == nil {
+		encode = plain.encode
 	}
-	for ended := false; !ended; {
+	for {
 		packet, err := out.buffer(ctx)
 		if err != nil {
-			return mark, err
+			return endMark{}, err
 		}
-		payload := packet[s.cfg.HeaderSize:]
-		var n int
-		if n, ended, err = s.read(payload); err != nil {
-			return mark, err
-		} else if n == 0 {
+		data.count = 0
+		length, err := encode(packet, data)
+		if errors.Is(err, io.EOF) {
 			break
-		} else if n < len(payload) {
-			slog.Warn("padding the last packet with zeros", "bytes", len(payload)-n)
-			clear(payload[n:])
+		} else if err != nil {
+			return endMark{}, err
 		}
-		clear(packet[:s.cfg.HeaderSize])
-		for i := range sequence.Width {
-			packet[sequence.Offset+i] = byte(mark.next >> sequence.shift(i))
+		if err := out.send(length); err != nil {
+			return endMark{}, err
 		}
-		if err := out.send(len(packet)); err != nil {
-			return mark, err
-		}
-		mark.next += cmp.Or(sequence.Step, 1)
-		mark.count++
 		s.stats.Packets++
-		if pause := s.sent(n, len(packet)); pause > paceSlack/2 {
+		if pause := s.sent(data.count, length); pause > paceSlack/2 {
 			if err := out.flush(); err != nil {
-				return mark, err
+				return endMark{}, err
 			}
 			sleep(ctx, pause, nil)
 		}
 	}
 	s.stats.Elapsed = time.Since(s.start)
-	return mark, out.flush()
-}
-
-const (
-	// Over UDP the end mark is repeated, and held back so as not to overtake.
-	endMarkRepeats = 3
-	endMarkPause   = 20 * time.Millisecond
-)
-
-func (s *sender) overSocket(ctx context.Context, address string) (err error) {
-	var dialer net.Dialer
-	if s.cfg.Source.IsValid() { // this also chooses the interface for multicast
-		dialer.LocalAddr = net.UDPAddrFromAddrPort(netip.AddrPortFrom(s.cfg.Source, 0))
-	}
-	to, err := resolve(ctx, address)
-	if err != nil {
-		return err
-	}
-	conn, err := dialer.DialContext(ctx, "udp", to.String())
-	if err != nil {
-		return err
-	}
-	defer func() { err = errors.Join(err, conn.Close()) }()
-	mark, err := s.sendPackets(ctx, &socketOutlet{conn, make([]byte, s.cfg.PacketSize)})
-	for i := 0; i < endMarkRepeats && err == nil; i++ {
-		sleep(ctx, endMarkPause, nil)
-		// The receiver may well have left after the first.
-		if _, err = conn.Write(mark.encode()); i > 0 && errors.Is(err, syscall.ECONNREFUSED) {
-			return nil
-		}
-	}
-	if errors.Is(err, syscall.ECONNREFUSED) {
-		return fmt.Errorf("%w: nothing is capturing UDP there", err)
-	}
-	return err
-}
-
-type socketOutlet struct {
-	conn   net.Conn
-	packet []byte
-}
-
-func (o *socketOutlet) buffer(ctx context.Context) ([]byte, error) { return o.packet, ctx.Err() }
-func (o *socketOutlet) flush() error                               { return nil }
-
-func (o *socketOutlet) send(length int) error {
-	_, err := o.conn.Write(o.packet[:length])
-	return err
+	next, _ := plain.number()
+	return endMark{numbered: s.cfg.Sequence.Width > 0, next: next, count: s.stats.Packets}, out.flush()
 }

@@ -4,8 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
-	"time"
 
 	"github.com/goverbs/goverbs/ringbuf"
 	"github.com/goverbs/goverbs/ringbuf/capture/internal/place"
@@ -13,7 +11,7 @@ import (
 )
 
 // A sink is the ring as one observation after another sees it. Blocks must be
-// open before data comes, and the header can be stamped only after. So the
+// open before data comes, and the header can be completed only after. So the
 // writer stays paused until then, and a receiver that gets nothing leaves
 // nothing in the ring.
 type sink struct {
@@ -21,21 +19,25 @@ type sink struct {
 	memory []byte
 	writer *dada.Writer
 	data   *ringbuf.Writer
-	header *dada.Header
+	onGap  func(utcStart string, gap ringbuf.Gap)
 
 	oldest       uint64 // the number of the oldest open block
 	opened, lent int    // blocks; the last opened may not have been lent yet
 	begun        bool
 
+	utcStart string      // of the observation that has begun
+	offset   int64       // the OBS_OFFSET of its oldest open block
+	gap      ringbuf.Gap // for onGap, once it has stopped growing
+
 	observations, bytes int64
 }
 
-func lockSink(ctx context.Context, ring *ringbuf.Ring, header *dada.Header) (*sink, error) {
+func lockSink(ctx context.Context, ring *ringbuf.Ring, onGap func(string, ringbuf.Gap)) (*sink, error) {
 	w, err := dada.LockWriter(ctx, ring)
 	if err != nil {
 		return nil, err
 	}
-	s := &sink{ring: ring, memory: ring.Memory(), writer: w, data: w.Data(), header: header.Clone()}
+	s := &sink{ring: ring, memory: ring.Memory(), writer: w, data: w.Data(), onGap: onGap}
 	if !s.data.InTransfer() {
 		if err := s.data.Pause(); err != nil {
 			return nil, errors.Join(err, w.Close())
@@ -66,12 +68,31 @@ func (s *sink) Open() (place.Block, bool, error) {
 	return place.Block{Data: s.memory[slot*s.ring.Stride():][:s.ring.BlockSize()], Slot: slot}, true, nil
 }
 
+// MarkGap implements place.Ring.
+func (s *sink) MarkGap(offset, length int) error {
+	if from := s.offset + int64(offset); s.gap.End() != from {
+		s.reportGap()
+		s.gap.Offset = from
+	}
+	s.gap.Length += int64(length)
+	return s.data.MarkGap(ringbuf.Gap{Offset: int64(offset), Length: int64(length)})
+}
+
+func (s *sink) reportGap() {
+	if s.gap.Length > 0 && s.onGap != nil {
+		s.onGap(s.utcStart, s.gap)
+	}
+	s.gap = ringbuf.Gap{}
+}
+
 // Commit implements place.Ring.
 func (s *sink) Commit() error {
+	s.reportGap()
 	s.oldest++
 	s.opened--
 	s.lent--
 	s.bytes += int64(s.ring.BlockSize())
+	s.offset += int64(s.ring.BlockSize())
 	return s.data.Commit()
 }
 
@@ -86,25 +107,23 @@ func (s *sink) await(ctx context.Context) error {
 	return nil
 }
 
-// begin publishes the header, if that hasn't been done. The ring's data starts
-// the given number of bytes into the stream.
-func (s *sink) begin(ctx context.Context, at time.Time, skipped int64) error {
-	if s.begun {
-		return nil
+// awaitLast is await for the end of a stream, and reports whether to go on. A
+// receiver that may drop gives up on a reader that has stopped.
+func (s *sink) awaitLast(ctx context.Context, mayDrop bool) (bool, error) {
+	if mayDrop {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, stopGrace)
+		defer cancel()
 	}
-	h := s.header.Clone()
-	if _, err := h.UTCStart(); errors.Is(err, dada.ErrUnset) {
-		// The stamp is the time of the ring's first byte, so nothing lies between.
-		h.SetUTCStart(at)
-		if skipped > 0 {
-			slog.Warn("stamping UTC_START in mid-stream; give it in the header to keep the sender's time", "bytes_before", skipped)
-			skipped = 0
-		}
-	}
-	if offset, err := h.Int("OBS_OFFSET"); err != nil || skipped > 0 {
-		if err := h.Set("OBS_OFFSET", fmt.Sprint(offset+skipped)); err != nil {
-			return err
-		}
+	err := s.await(ctx)
+	return err == nil && ctx.Err() == nil, err
+}
+
+// begin publishes an observation's header.
+func (s *sink) begin(ctx context.Context, h *dada.Header) (err error) {
+	s.utcStart, _ = h.Get(keyUTCStart)
+	if s.offset, err = h.Int(keyOffset); err != nil {
+		return err
 	}
 	if s.opened == 0 {
 		if err := s.note(s.data.Next(ctx)); err != nil {
@@ -127,6 +146,7 @@ func (s *sink) end(ctx context.Context, n int) error {
 	if !s.begun {
 		return nil
 	}
+	s.reportGap()
 	if err := s.data.End(ctx, n); err != nil {
 		return fmt.Errorf("ending the transfer: %w", err)
 	}

@@ -32,12 +32,12 @@ type Endpoint struct {
 type staticLink struct {
 	*link
 	local, peer uverbs.Endpoint
-	qkey        uint32
+	config      uverbs.ConnectConfig
 	connected   bool
 }
 
-func (f *fabric) openStatic(addr netip.AddrPort) (uverbs.Address, error) {
-	local, err := f.choose(addr.Addr())
+func (f *fabric) openStatic(addrs []netip.AddrPort) (uverbs.Address, error) {
+	local, err := f.choose(addrs[0].Addr())
 	if err != nil {
 		return local, err
 	}
@@ -45,25 +45,32 @@ func (f *fabric) openStatic(addr netip.AddrPort) (uverbs.Address, error) {
 	if err != nil {
 		return local, err
 	}
-	if err := f.use(device, device); err != nil {
+	m, err := f.acquire(device, device)
+	if err != nil {
 		return local, err
 	}
-	l, err := newLink(f.pd, nil, f.shape())
+	l, err := newLink(m.pd, nil, f.shape())
 	if f.cfg.Mode == ModeRaw && errors.Is(err, errors.ErrUnsupported) {
 		return local, fmt.Errorf("%w; udp mode can lay packets out as raw mode does, on any interface", err)
 	} else if err != nil {
 		return local, err
 	}
-	s := &staticLink{link: l, local: l.data.Endpoint(local)}
+	l.memory = m
+	s := &staticLink{link: l, local: l.data.Endpoint(local), config: uverbs.ConnectConfig{TrafficClass: f.cfg.TOS, SL: f.cfg.ServiceLevel}}
 	if peer := f.cfg.Static; peer != nil {
-		s.qkey = cmp.Or(peer.QKey, DefaultQKey)
+		s.config.QKey = cmp.Or(peer.QKey, DefaultQKey)
 		s.peer = uverbs.Endpoint{QPN: peer.QPN, PSN: peer.PSN, GID: uverbs.GIDOf(peer.Addr), MTU: cmp.Or(peer.MTU, local.MTU)}
 	}
 	f.static = s
-	if _, err = s.connect(); err == nil && f.cfg.Mode == ModeRaw {
-		_, err = l.data.CreateFlow(flowRule(local.Port, addr))
+	if _, err := s.connect(); err != nil || f.cfg.Mode != ModeRaw {
+		return local, err
 	}
-	return local, err
+	for _, addr := range addrs {
+		if _, err := l.data.CreateFlow(flowRule(local.Port, addr)); err != nil {
+			return local, err
+		}
+	}
+	return local, nil
 }
 
 func flowRule(port int, addr netip.AddrPort) uverbs.FlowRule {
@@ -83,12 +90,13 @@ func (s *staticLink) connect() (*link, error) {
 		return s.link, nil
 	}
 	s.connected = true
-	return s.link, s.data.Connect(s.local, s.peer, uverbs.ConnectConfig{QKey: s.qkey})
+	return s.link, s.data.Connect(s.local, s.peer, s.config)
 }
 
 func (s *staticLink) reset() error {
 	s.connected = false
 	s.failure = nil
+	s.halted = false
 	s.controlSends = 0
 	return s.data.Modify(uverbs.QPAttr{State: uverbs.StateReset}, uverbs.AttrState)
 }
@@ -97,12 +105,12 @@ func (f *fabric) endpoint() Endpoint {
 	s := f.static
 	e := Endpoint{GID: s.local.GID, QPN: s.local.QPN, MTU: min(s.local.MTU, s.peer.MTU), Blocks: f.ring.Blocks(), BlockSize: f.ring.BlockSize()}
 	if f.cfg.Mode == ModeUD {
-		e.QKey = s.qkey
+		e.QKey = s.config.QKey
 		return e
 	}
 	e.PSN = s.local.PSN
 	if f.cfg.Mode == ModeWrite {
-		first := f.region.Remote(0, 0, e.BlockSize)
+		first := s.memory.region.Remote(0, 0, e.BlockSize)
 		e.RKey = first.Key
 		e.Address = first.Addr
 		e.Stride = f.ring.Stride()

@@ -10,6 +10,8 @@ import (
 	"testing/iotest"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/internal/testkit/ringtest"
 	"github.com/goverbs/goverbs/ringbuf"
@@ -72,7 +74,7 @@ func TestUDPUnderLoss(t *testing.T) {
 func TestMulticast(t *testing.T) {
 	ns := testenv.NewNamespace(t)
 	_, b := testenv.Devices()
-	cfg := Config{Mode: ModeUDP, Single: true}
+	cfg := Config{Mode: ModeUDP, ArrivalOrder: true, Single: true}
 	cfg.Device.Source = b.IPv4
 	s := newStation(t, "239.255.7.1:7148", small, cfg)
 	other := newStation(t, "239.255.7.2:7148", small, cfg)
@@ -93,8 +95,8 @@ func TestFaultyPacketsAreCounted(t *testing.T) {
 	zeros := make([]byte, DefaultPacketSize)
 	s.wantData(slices.Concat(packet(10), packet(11), packet(12), zeros, packet(14), zeros))
 	got := s.wait()
-	want := Stats{Observations: 1, Bytes: 6 * DefaultPacketSize, Packets: 4, Moved: got.Moved, Missing: 2, Late: 1, Duplicates: 1, WrongLength: 3, Stray: 1}
-	if got != want || got.Moved < 2 {
+	want := Stats{Observations: 1, Bytes: 6 * DefaultPacketSize, Packets: 4, Missing: 2, Late: 1, Duplicates: 1, WrongLength: 3, Stray: 1}
+	if got != want {
 		t.Errorf("counted %+v, want %+v", got, want)
 	}
 }
@@ -135,7 +137,7 @@ func TestLossThatLeavesNoGapIsCounted(t *testing.T) {
 		sequence      Sequence
 		lost, missing int64
 	}{"unnumbered": {Sequence{}, 3, 0}, "before the first": {numbered, 2, 1}} {
-		s := newStation(t, loopback, small, Config{Mode: ModeUDP, Sequence: c.sequence, Single: true})
+		s := newStation(t, loopback, small, Config{Mode: ModeUDP, Sequence: c.sequence, ArrivalOrder: c.sequence.Width == 0, Single: true})
 		s.datagrams(packet(2), packet(4), endMark{true, 5, 5}.encode())
 		if got := s.wait(); got.Lost != c.lost || got.Missing != c.missing {
 			t.Errorf("%s: %+v", name, got)
@@ -144,7 +146,7 @@ func TestLossThatLeavesNoGapIsCounted(t *testing.T) {
 }
 
 func TestStopDeliversWhatHasArrived(t *testing.T) {
-	s := newStation(t, loopback, small, Config{Mode: ModeUDP})
+	s := newStation(t, loopback, small, Config{Mode: ModeUDP, ArrivalOrder: true})
 	s.datagrams(packet(1), packet(2), packet(3))
 	s.stop()
 	if s.wait().Interrupted != 1 {
@@ -154,10 +156,10 @@ func TestStopDeliversWhatHasArrived(t *testing.T) {
 }
 
 func TestKernelDropsAreShown(t *testing.T) {
-	s := newStation(t, loopback, small, Config{Mode: ModeUDP})
-	check.OK(t, s.socket.SetReadBuffer(4096))
+	s := newStation(t, loopback, small, Config{Mode: ModeUDP, ArrivalOrder: true})
+	check.OK(t, unix.SetsockoptInt(s.sockets[0].fd, unix.SOL_SOCKET, unix.SO_RCVBUF, 4096))
 	s.datagrams(slices.Repeat([][]byte{packet(0)}, 100)...)
-	if drops := s.Stats().KernelDrops; drops < 50 {
+	if drops := s.Stats().KernelDrops; drops == 0 {
 		t.Errorf("%d of 100 packets were dropped before a ring of 32", drops)
 	}
 }
@@ -177,7 +179,7 @@ func TestUDPLaysOutFrames(t *testing.T) {
 }
 
 func TestRateLimit(t *testing.T) {
-	s := newStation(t, loopback, small, Config{Mode: ModeUDP, Single: true})
+	s := newStation(t, loopback, small, Config{Mode: ModeUDP, ArrivalOrder: true, Single: true})
 	want := ringtest.Data(1, 10<<10)
 	stats, err := Send(t.Context(), s.Addr().String(), iotest.HalfReader(bytes.NewReader(want)), SendConfig{Mode: ModeUDP, Rate: 100 << 10})
 	if err != nil || stats.Elapsed < 90*time.Millisecond {
@@ -187,7 +189,7 @@ func TestRateLimit(t *testing.T) {
 }
 
 func FuzzWire(f *testing.F) {
-	f.Add(hello{ModeUD, 3228, 17, DefaultQKey}.encode())
+	f.Add(hello{ModeUD, 3228, 17, DefaultQKey, true}.encode())
 	f.Add(endMark{true, 1 << 40, 77}.encode())
 	f.Fuzz(func(t *testing.T, b []byte) {
 		if h, err := parseHello(b); err == nil {

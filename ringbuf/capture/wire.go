@@ -14,6 +14,7 @@ const (
 	helloMagic  = "DADA"
 	wireVersion = 1
 	helloSize   = 20
+	indexedFlag = 1
 
 	// lastFlag, in the immediate data of a block, ends the stream.
 	lastFlag = 1 << 31
@@ -30,10 +31,14 @@ type hello struct {
 	mode      Mode
 	size      uint32 // of a packet, or in ModeWrite of a block; 0 leaves it to the receiver
 	qpn, qkey uint32 // the receiver's, in ModeUD
+	indexed   bool   // the sender's datagrams count themselves in their immediate data
 }
 
 func (h hello) encode() []byte {
 	b := append([]byte(helloMagic), wireVersion, byte(h.mode), 0, 0)
+	if h.indexed {
+		b[6] = indexedFlag
+	}
 	for _, n := range []uint32{h.size, h.qpn, h.qkey} {
 		b = binary.BigEndian.AppendUint32(b, n)
 	}
@@ -47,7 +52,10 @@ func parseHello(b []byte) (hello, error) {
 	if b[4] != wireVersion {
 		return hello{}, fmt.Errorf("the peer speaks version %d of the ring capture protocol, not %d", b[4], wireVersion)
 	}
-	return hello{Mode(b[5]), binary.BigEndian.Uint32(b[8:]), binary.BigEndian.Uint32(b[12:]), binary.BigEndian.Uint32(b[16:])}, nil
+	return hello{
+		mode: Mode(b[5]), indexed: b[6]&indexedFlag != 0,
+		size: binary.BigEndian.Uint32(b[8:]), qpn: binary.BigEndian.Uint32(b[12:]), qkey: binary.BigEndian.Uint32(b[16:]),
+	}, nil
 }
 
 // A grant lends the sender one block, in ModeWrite.

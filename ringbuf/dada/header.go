@@ -188,6 +188,14 @@ func (h *Header) Set(key, value string) error {
 	return nil
 }
 
+// SetDefault is like Set, unless the key has a value other than "unset".
+func (h *Header) SetDefault(key, value string) error {
+	if _, err := h.word(key); err == nil {
+		return nil
+	}
+	return h.Set(key, value)
+}
+
 func (h *Header) putInt(key string, n int64) { h.put(key, strconv.FormatInt(n, 10)) }
 
 // put spaces the line as the C library does, so that our files equal its own.

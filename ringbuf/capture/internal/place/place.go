@@ -1,14 +1,19 @@
 // Package place decides where in a ring's blocks each packet of a stream
 // belongs, whatever carries the packets.
 //
-// A position counts packets from the start of the transfer. Each receive is
-// posted at the position that its packet will have if none is lost or out of
-// order, so that nothing is copied. A packet that lands elsewhere is moved. Its
-// own place may be lent to a later receive, which the device may fill at any
-// moment; then it waits in a copy until that receive has completed. New
-// receives are always aimed afresh, so a fault costs moves only for those that
-// were already posted.
+// Time passes in steps, and each step has a fixed number of places of one size.
+// A position counts places from the start of the transfer. A packet fills one
+// place, or a piece of one. Places that stay empty become gaps.
+//
+// Packets come in one of two ways. [Placer.Put] copies one from the caller's
+// memory. With [Placer.Post] and [Placer.Arrive], a device receives straight
+// into the blocks.
 package place
+
+import (
+	"slices"
+	"time"
+)
 
 // A Block is an open block of the ring.
 type Block struct {
@@ -20,21 +25,49 @@ type Block struct {
 type Ring interface {
 	// Open returns the next block, or false if it would have to wait.
 	Open() (Block, bool, error)
+
+	// MarkGap records that a part of the oldest open block is filler.
+	MarkGap(offset, length int) error
+
 	Commit() error
 }
 
 // Config describes the ring and the stream.
 type Config struct {
-	Blocks, BlockSize int // at least two blocks, of a whole number of packets
-	PacketSize        int // as stored
-	Depth             int // the most receives posted at once
-	Numbering         Numbering
+	Blocks, BlockSize int // at least two blocks, of a whole number of places
+	PlaceSize         int
+	Places            int    // in each step
+	Step              uint64 // from one step's number to the next
+	Depth             int    // the most receives posted at once
+
+	// First, if not nil, is the number at which time begins. Otherwise it is
+	// that of the first packet to arrive.
+	First *uint64
+
+	// Resume, if not nil, continues the time of an earlier transfer instead.
+	Resume *Resume
+
+	// Fill, if not nil, completes a missing place that has been zeroed.
+	Fill func(data []byte, number uint64, place int)
 
 	// Scratch holds at least one packet, for receives with no place in a block.
 	Scratch []byte
 
-	// Drop keeps receives posted while the ring is full.
+	// Drop discards packets while the ring is full.
 	Drop bool
+}
+
+// A Packet is data, and where it claims to belong.
+type Packet struct {
+	Number uint64
+	Bits   int // the width at which Number wraps, 1 to 64
+	Place  int
+	Offset int // of Data in its place
+	Data   []byte
+
+	// Arrived is a reading of a steady clock, or 0 if the sender waits for the
+	// receiver, so that a pause says nothing of how far it has gone.
+	Arrived time.Duration
 }
 
 // Counts says what became of packets. Each that arrives ends up in one of the
@@ -42,25 +75,14 @@ type Config struct {
 type Counts struct {
 	Placed, Late, Duplicates, Stray, Dropped int64
 
-	Moved   int64 // placed by copying
-	Missing int64 // positions filled with zeros
-}
-
-// InScratch is the Slot of a Target that lies in Config.Scratch.
-const InScratch = -1
-
-// A Target is where a receive puts its packet.
-type Target struct {
-	Data         []byte
-	Slot, Offset int
-
-	position int64
+	Moved   int64 // received in one place, and copied to another
+	Missing int64 // places with filler
 }
 
 type state uint8
 
 const (
-	empty state = iota
+	empty state = iota // or holding only some pieces
 	posted
 	filled
 )
@@ -68,41 +90,43 @@ const (
 type openBlock struct {
 	Block
 	states         []state
+	pieces         []pieces // by place; nil until a packet is only a piece
 	posted, filled int64
 }
 
-// A Placer places the packets of one transfer. Receives must complete in the
-// order in which they were posted.
+// A located packet has a position.
+type located struct {
+	position int64
+	Packet
+}
+
+// A Placer places the packets of one transfer.
 type Placer struct {
 	Counts
 
-	cfg      Config
-	ring     Ring
-	perBlock int64
+	cfg              Config
+	ring             Ring
+	perBlock, places int64
 
 	blocks     []openBlock // by block number, modulo their count
 	base, edge int64       // the open blocks hold the positions from base up to edge
 	head       int64       // one past the furthest packet so far
 
-	targets                   []Target // a circular queue of the posted receives
-	oldest, pending           int
-	nextScratch, scratchInUse int
+	backlog []located // copies of packets whose blocks are not open yet
+	spare   [][]byte  // memory for copies
 
-	waiting map[int64][]byte // copies of packets whose places are lent or not open
-	spare   [][]byte
-
-	started bool
-	origin  uint64 // the number of position 0
-	skipped int64
-	suspect suspect
-	strays  int // in a row
+	receives
+	timeline
+	restarts
 }
 
 // New returns a Placer for a transfer that starts at the ring's next block.
 func New(ring Ring, cfg Config) *Placer {
 	return &Placer{
-		cfg: cfg, ring: ring, perBlock: int64(cfg.BlockSize / cfg.PacketSize),
-		blocks: make([]openBlock, cfg.Blocks), targets: make([]Target, cfg.Depth), waiting: map[int64][]byte{},
+		cfg: cfg, ring: ring, perBlock: int64(cfg.BlockSize / cfg.PlaceSize), places: int64(cfg.Places),
+		blocks:   make([]openBlock, cfg.Blocks),
+		receives: receives{targets: make([]Target, cfg.Depth), waiting: map[int64][]byte{}},
+		restarts: restarts{byPlace: make([]placeHistory, cfg.Places)},
 	}
 }
 
@@ -112,49 +136,74 @@ func (p *Placer) at(position int64) (b *openBlock, index int64) {
 	return &p.blocks[position/p.perBlock%int64(len(p.blocks))], position % p.perBlock
 }
 
-func (p *Placer) packet(b *openBlock, index int64) []byte {
-	return b.Data[int(index)*p.cfg.PacketSize:][:p.cfg.PacketSize]
+func (p *Placer) memory(b *openBlock, index int64) []byte {
+	return b.Data[int(index)*p.cfg.PlaceSize:][:p.cfg.PlaceSize]
 }
 
-// Pending returns the number of posted receives.
-func (p *Placer) Pending() int { return p.pending }
+// Put copies a packet to its place, or keeps a copy until that is possible.
+func (p *Placer) Put(packet *Packet) error {
+	position, ok, err := p.locate(packet)
+	if !ok || err != nil {
+		return err
+	}
+	return p.put(position, packet)
+}
 
-// Oldest returns the target of the receive that will complete next.
-func (p *Placer) Oldest() Target { return p.targets[p.oldest] }
+// Backlogged reports whether packets wait for room in the ring, so that no more
+// should be taken for now.
+func (p *Placer) Backlogged() bool { return len(p.backlog) > 0 && !p.cfg.Drop }
 
-// Post returns the target for one more receive, or false if none should be
-// posted now.
-func (p *Placer) Post() (Target, bool, error) {
-	if p.pending == len(p.targets) {
-		return Target{}, false, nil
+func (p *Placer) put(position int64, packet *Packet) error {
+	if position < p.base {
+		p.late(position, packet)
+		return nil
 	}
-	t := Target{position: p.head + int64(p.pending)}
-	open, err := p.reach(t.position)
-	if err != nil {
-		return t, false, err
+	open, err := p.reach(position)
+	p.head = max(p.head, position+1)
+	if open {
+		p.store(position, packet)
+		return err
 	}
-	size := p.cfg.PacketSize
-	scratchSlots := len(p.cfg.Scratch) / size
-	switch b, index := p.at(t.position); {
-	case open && b.states[index] == empty:
-		b.states[index] = posted
-		b.posted++
-		t.Data = p.packet(b, index)
-		t.Slot = b.Slot
-		t.Offset = int(index) * size
-	case p.scratchInUse == scratchSlots:
-		return t, false, nil
-	case !open && (!p.cfg.Drop || p.pending > len(p.targets)/4): // there is time yet for a block to come free
-		return t, false, nil
-	default: // the ring is full, or an extra packet has used up a receive
-		t.Slot, t.Offset = InScratch, p.nextScratch*size
-		t.Data = p.cfg.Scratch[t.Offset:][:size]
-		p.nextScratch = (p.nextScratch + 1) % scratchSlots
-		p.scratchInUse++
+	p.inStep(position, packet)
+	if p.cfg.Drop && len(p.backlog) > 2*p.cfg.Depth {
+		p.Dropped++
+	} else {
+		p.backlog = append(p.backlog, p.keepPacket(position, packet))
 	}
-	p.targets[(p.oldest+p.pending)%len(p.targets)] = t
-	p.pending++
-	return t, true, nil
+	return err
+}
+
+// store copies a packet whose block is open.
+func (p *Placer) store(position int64, packet *Packet) {
+	b, index := p.at(position)
+	target := p.memory(b, index)[packet.Offset:][:len(packet.Data)]
+	switch whole := len(packet.Data) == p.cfg.PlaceSize; {
+	case b.states[index] == posted:
+		p.wait(position, packet)
+		return
+	case b.states[index] == filled || b.pieces != nil && b.pieces[index].overlap(packet.Offset, len(packet.Data)):
+		p.duplicate(packet, target)
+		return
+	case whole || p.addPiece(b, index, packet):
+		b.states[index] = filled
+		b.filled++
+	}
+	copy(target, packet.Data)
+	p.Placed++
+	if p.receiving {
+		p.Moved++
+	}
+	p.inStep(position, packet)
+}
+
+// addPiece notes a piece of a place, and reports whether that is now complete.
+func (p *Placer) addPiece(b *openBlock, index int64, packet *Packet) bool {
+	if b.pieces == nil {
+		b.pieces = make([]pieces, p.perBlock)
+	}
+	have := &b.pieces[index]
+	have.add(packet.Offset, len(packet.Data))
+	return (*have)[0] == span{0, p.cfg.PlaceSize}
 }
 
 // reach opens blocks up to a position, as far as the ring allows.
@@ -168,107 +217,38 @@ func (p *Placer) reach(position int64) (bool, error) {
 			return false, err
 		}
 		b, _ := p.at(p.edge)
-		*b = openBlock{Block: block, states: append(b.states[:0], make([]state, p.perBlock)...)}
+		b.reset(block, p.perBlock)
 		p.edge += p.perBlock
-		for i := p.edge - p.perBlock; i < min(p.edge, p.head) && len(p.waiting) > 0; i++ {
-			p.settle(i)
-		}
+		p.backlog = slices.DeleteFunc(p.backlog, p.storeIfOpen)
 	}
 	return true, nil
 }
 
-// complete takes the oldest receive off the queue.
-func (p *Placer) complete() Target {
-	t := p.targets[p.oldest]
-	p.oldest = (p.oldest + 1) % len(p.targets)
-	p.pending--
-	if t.Slot == InScratch {
-		p.scratchInUse--
-		return t
+func (b *openBlock) reset(block Block, places int64) {
+	b.Block = block
+	b.filled = 0
+	if b.states == nil {
+		b.states = make([]state, places)
 	}
-	b, index := p.at(t.position)
-	b.states[index] = empty
-	b.posted--
-	return t
-}
-
-// Arrive reports that the oldest receive holds the packet with this number.
-func (p *Placer) Arrive(number uint64) error {
-	t := p.Oldest()
-	position, ok, err := p.locate(number, t.Data)
-	inPlace := ok && t.Slot != InScratch && position == t.position && (position >= p.head || p.waiting[position] == nil)
-	if ok && !inPlace && err == nil {
-		err = p.put(position, t.Data)
-	}
-	if inPlace {
-		p.complete()
-		p.fill(position)
-		p.head = max(p.head, position+1)
-	} else {
-		p.Discard()
-	}
-	return err
-}
-
-// Discard reports that the oldest receive holds nothing of value.
-func (p *Placer) Discard() {
-	if t := p.complete(); t.Slot != InScratch {
-		p.settle(t.position)
+	clear(b.states)
+	for i := range b.pieces {
+		b.pieces[i] = b.pieces[i][:0]
 	}
 }
 
-// Cancel reports that none of the posted receives will be filled any more.
-func (p *Placer) Cancel() {
-	for p.pending > 0 {
-		p.Discard()
+func (p *Placer) storeIfOpen(l located) bool {
+	if l.position >= p.edge {
+		return false
 	}
+	p.store(l.position, &l.Packet)
+	p.recycle(l.Data)
+	return true
 }
 
-// put copies a packet to its place, or keeps it until that is possible.
-func (p *Placer) put(position int64, data []byte) error {
-	if position < p.base {
-		p.Late++
-		return nil
-	}
-	open, err := p.reach(position)
-	if !open && p.cfg.Numbering.Bits == 0 { // unnumbered packets leave no gap
-		p.Dropped++
-		return err
-	}
-	p.head = max(p.head, position+1)
-	switch b, index := p.at(position); {
-	case p.waiting[position] != nil || open && b.states[index] == filled:
-		p.Duplicates++
-	case open && b.states[index] == empty:
-		p.move(position, data)
-	case !open && len(p.waiting) > 2*len(p.targets):
-		p.Dropped++
-	default:
-		p.waiting[position] = p.keep(data)
-	}
-	return err
-}
-
-// settle gives a place that has become free to the packet waiting for it.
-func (p *Placer) settle(position int64) {
-	if data := p.waiting[position]; data != nil {
-		delete(p.waiting, position)
-		p.move(position, data)
-		p.recycle(data)
-	}
-}
-
-func (p *Placer) move(position int64, data []byte) {
-	copy(p.packet(p.at(position)), data)
-	p.Moved++
-	p.fill(position)
-}
-
-func (p *Placer) fill(position int64) {
-	b, index := p.at(position)
-	b.states[index] = filled
-	b.filled++
-	p.Placed++
+func (p *Placer) keepPacket(position int64, packet *Packet) located {
+	kept := located{position, *packet}
+	kept.Data = p.keep(packet.Data)
+	return kept
 }
 
 func (p *Placer) keep(data []byte) []byte {

@@ -38,16 +38,25 @@ type rig struct {
 	output                  []byte
 	posted                  []Target
 	arrived                 int64
+	marked                  map[int]bool // positions
+	bits                    int
 }
 
-func newRig(t failer, blocks, perBlock, depth int, numbering Numbering, drop bool) *rig {
-	r := &rig{t: t}
+// A numbering is how a test's packets count themselves.
+type numbering struct {
+	Bits  int
+	Step  uint64
+	First *uint64
+}
+
+func newRig(t failer, blocks, perBlock, depth int, numbers numbering, drop bool) *rig {
+	r := &rig{t: t, bits: numbers.Bits, marked: map[int]bool{}}
 	for range blocks {
 		r.memory = append(r.memory, bytes.Repeat([]byte{0xee}, perBlock*packetSize))
 	}
 	r.Placer = New(r, Config{
-		Blocks: blocks, BlockSize: perBlock * packetSize, PacketSize: packetSize, Depth: depth,
-		Numbering: numbering, Scratch: make([]byte, (depth/2+1)*packetSize), Drop: drop,
+		Blocks: blocks, BlockSize: perBlock * packetSize, PlaceSize: packetSize, Places: 1, Depth: depth,
+		Step: numbers.Step, First: numbers.First, Scratch: make([]byte, (depth/2+1)*packetSize), Drop: drop,
 	})
 	return r
 }
@@ -69,6 +78,13 @@ func (r *rig) Open() (Block, bool, error) {
 	slot := r.opened % len(r.memory)
 	r.opened++
 	return Block{r.memory[slot], slot}, true, nil
+}
+
+func (r *rig) MarkGap(offset, length int) error {
+	for at := offset; at < offset+length; at += packetSize {
+		r.marked[(r.committed*r.cfg.BlockSize+at)/packetSize] = true
+	}
+	return nil
 }
 
 func (r *rig) Commit() error {
@@ -117,14 +133,15 @@ func (r *rig) deliver(first uint64, packets ...int) {
 			}
 		}
 		r.scribble()
-		binary.BigEndian.PutUint64(r.posted[0].Data, uint64(i+1))
+		data := r.posted[0].Data
+		binary.BigEndian.PutUint64(data, uint64(i+1))
 		r.posted = r.posted[1:]
 		if i == junk {
 			r.Discard()
 			continue
 		}
 		r.arrived++
-		r.check(r.Arrive(first + uint64(i)*r.cfg.Numbering.Step))
+		r.check(r.Arrive(&Packet{Number: first + uint64(i)*r.cfg.Step, Bits: r.bits, Data: data}))
 	}
 }
 
@@ -138,7 +155,7 @@ func (r *rig) scribble() {
 func (r *rig) finish() (got []int) {
 	r.scribble()
 	r.posted, r.stalled = nil, false
-	r.Cancel()
+	r.Stop()
 	for done := false; !done; {
 		var err error
 		done, err = r.CatchUp()
@@ -148,7 +165,11 @@ func (r *rig) finish() (got []int) {
 	r.check(err)
 	r.drain()
 	for packet := range slices.Chunk(append(r.output, r.memory[r.committed%len(r.memory)][:n]...), packetSize) {
-		got = append(got, int(binary.BigEndian.Uint64(packet))-1)
+		i := int(binary.BigEndian.Uint64(packet)) - 1
+		if r.marked[len(got)] != (i == junk) {
+			r.t.Fatalf("position %d holds %d, and is marked as a gap: %v", len(got), i, r.marked[len(got)])
+		}
+		got = append(got, i)
 	}
 	if c := r.Counts; c.Placed+c.Late+c.Duplicates+c.Stray+c.Dropped != r.arrived || c.Placed+c.Missing != int64(len(got)) {
 		r.t.Fatalf("%+v don't account for %d packets in %d positions", c, r.arrived, len(got))
@@ -163,7 +184,7 @@ func (r *rig) want(counts Counts, packets ...int) {
 	}
 }
 
-func span(from, to int) (packets []int) {
+func between(from, to int) (packets []int) {
 	for i := from; i < to; i++ {
 		packets = append(packets, i)
 	}
@@ -176,37 +197,37 @@ func (r *rig) oneByOne(packets ...int) {
 	}
 }
 
-var counted = Numbering{Bits: 64, Step: 1}
+var counted = numbering{Bits: 64, Step: 1}
 
-func drawRig(t *rapid.T, numbering Numbering, drop bool) *rig {
+func drawRig(t *rapid.T, numbers numbering, drop bool) *rig {
 	blocks, perBlock := rapid.IntRange(2, 6).Draw(t, "blocks"), rapid.IntRange(1, 12).Draw(t, "perBlock")
-	return newRig(t, blocks, perBlock, rapid.IntRange(1, blocks*perBlock).Draw(t, "depth"), numbering, drop)
+	return newRig(t, blocks, perBlock, rapid.IntRange(1, blocks*perBlock).Draw(t, "depth"), numbers, drop)
 }
 
 func TestPacketsInOrderAreNeverCopied(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		r, n := drawRig(t, Numbering{Bits: rapid.SampledFrom([]int{0, 8, 64}).Draw(t, "bits"), Step: 1}, false), 0
+		r, n := drawRig(t, numbering{Bits: rapid.SampledFrom([]int{8, 64}).Draw(t, "bits"), Step: 1}, false), 0
 		for _, batch := range rapid.SliceOf(rapid.IntRange(0, 40)).Draw(t, "batches") {
 			r.stalled = rapid.Bool().Draw(t, "stalled")
-			r.deliver(200, span(n, n+batch)...)
+			r.deliver(200, between(n, n+batch)...)
 			n += batch
 		}
-		r.want(Counts{Placed: int64(n)}, span(0, n)...)
+		r.want(Counts{Placed: int64(n)}, between(0, n)...)
 	})
 }
 
 func TestEveryPacketIsInItsPlaceOrZeroedAndCounted(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		first := rapid.Uint64().Draw(t, "first")
-		numbering := Numbering{Bits: rapid.SampledFrom([]int{24, 64}).Draw(t, "bits"), Step: rapid.Uint64Range(1, 5).Draw(t, "step"), First: &first}
+		numbers := numbering{Bits: rapid.SampledFrom([]int{24, 64}).Draw(t, "bits"), Step: rapid.Uint64Range(1, 5).Draw(t, "step"), First: &first}
 		drop, orderly := rapid.Bool().Draw(t, "drop"), rapid.Bool().Draw(t, "orderly")
-		r, next := drawRig(t, numbering, drop), 1
+		r, next := drawRig(t, numbers, drop), 1
 		r.deliver(first, 0)
 		for range rapid.IntRange(0, 40).Draw(t, "events") {
 			n := rapid.IntRange(1, 30).Draw(t, "n")
-			switch event := rapid.SampledFrom([]string{"run", "run", "loss", "outage", "junk", "old", "stall", "quiet", "cancel"}).Draw(t, "event"); event {
+			switch event := rapid.SampledFrom([]string{"run", "run", "loss", "outage", "junk", "old", "stall", "quiet"}).Draw(t, "event"); event {
 			case "run":
-				r.deliver(first, span(next, next+n)...)
+				r.deliver(first, between(next, next+n)...)
 				next += n
 			case "loss":
 				next += n%3 + 1
@@ -222,12 +243,9 @@ func TestEveryPacketIsInItsPlaceOrZeroedAndCounted(t *testing.T) {
 				r.stalled = !r.stalled
 			case "quiet":
 				r.check(r.Publish(true))
-			case "cancel":
-				r.posted = nil
-				r.Cancel()
 			}
 		}
-		r.EndBefore(first + uint64(next)*numbering.Step)
+		r.check(r.EndBefore(first + uint64(next)*numbers.Step))
 		got, zeros := r.finish(), int64(0)
 		for position, i := range got {
 			if i == junk {
@@ -242,17 +260,26 @@ func TestEveryPacketIsInItsPlaceOrZeroedAndCounted(t *testing.T) {
 	})
 }
 
-func TestUnnumberedPacketsKeepTheirOrder(t *testing.T) {
+func TestPiecesJoinAndNeverOverlap(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		r, next := drawRig(t, Numbering{}, rapid.Bool().Draw(t, "drop")), 0
-		for _, batch := range rapid.SliceOf(rapid.IntRange(0, 40)).Draw(t, "batches") {
-			r.stalled = rapid.Bool().Draw(t, "stalled")
-			r.deliver(0, append(span(next, next+batch), junk)...)
-			next += batch
+		var list pieces
+		var have [40]bool
+		for range 30 {
+			offset := rapid.IntRange(0, 35).Draw(t, "offset")
+			part := have[offset:][:rapid.IntRange(1, 4).Draw(t, "length")]
+			overlaps := slices.Contains(part, true)
+			if list.overlap(offset, len(part)) != overlaps {
+				t.Fatalf("%v and %d bytes at %d overlap: %v", list, len(part), offset, overlaps)
+			}
+			if !overlaps {
+				list.add(offset, len(part))
+				copy(part, []bool{true, true, true, true})
+			}
 		}
-		got := r.finish()
-		if r.Missing > 0 || !slices.IsSorted(got) || len(slices.Compact(got)) != next-int(r.Dropped) || len(got) > 0 && got[len(got)-1] >= next {
-			t.Fatalf("of %d packets got %v: %+v", next, got, r.Counts)
+		for i := 1; i < len(list); i++ {
+			if list[i].from <= list[i-1].to {
+				t.Fatalf("%v touch", list)
+			}
 		}
 	})
 }
@@ -263,15 +290,15 @@ func TestFaultsCostOnlyTheReceivesAlreadyPosted(t *testing.T) {
 		counts Counts
 		lost   int
 	}{
-		"loss":      {slices.Concat(span(0, 5), span(6, 200)), Counts{Placed: 199, Missing: 1, Moved: 8}, 5},
-		"duplicate": {slices.Concat(span(0, 5), span(4, 200)), Counts{Placed: 200, Duplicates: 1, Moved: 8}, -1},
-		"junk":      {slices.Concat(span(0, 5), []int{junk}, span(5, 200)), Counts{Placed: 200, Moved: 8}, -1},
-		"in time":   {slices.Concat(span(0, 5), span(6, 30), []int{5}, span(30, 200)), Counts{Placed: 200, Moved: 17}, -1},
-		"too late":  {slices.Concat(span(0, 5), span(6, 150), []int{5}, span(150, 200)), Counts{Placed: 199, Missing: 1, Late: 1, Moved: 16}, 5},
-		"corrupt":   {slices.Concat(span(0, 5), []int{9999}, span(5, 200)), Counts{Placed: 200, Stray: 1, Moved: 8}, -1},
+		"loss":      {slices.Concat(between(0, 5), between(6, 200)), Counts{Placed: 199, Missing: 1, Moved: 8}, 5},
+		"duplicate": {slices.Concat(between(0, 5), between(4, 200)), Counts{Placed: 200, Duplicates: 1, Moved: 8}, -1},
+		"junk":      {slices.Concat(between(0, 5), []int{junk}, between(5, 200)), Counts{Placed: 200, Moved: 8}, -1},
+		"in time":   {slices.Concat(between(0, 5), between(6, 30), []int{5}, between(30, 200)), Counts{Placed: 200, Moved: 17}, -1},
+		"too late":  {slices.Concat(between(0, 5), between(6, 150), []int{5}, between(150, 200)), Counts{Placed: 199, Missing: 1, Late: 1, Moved: 16}, 5},
+		"corrupt":   {slices.Concat(between(0, 5), []int{9999}, between(5, 200)), Counts{Placed: 200, Stray: 1, Moved: 8}, -1},
 	} {
 		t.Run(name, func(t *testing.T) {
-			r, want := newRig(t, 8, 8, 8, counted, false), span(0, 200)
+			r, want := newRig(t, 8, 8, 8, counted, false), between(0, 200)
 			if c.lost >= 0 {
 				want[c.lost] = junk
 			}
@@ -283,37 +310,37 @@ func TestFaultsCostOnlyTheReceivesAlreadyPosted(t *testing.T) {
 
 func TestOutageLongerThanTheRingLosesNoMore(t *testing.T) {
 	r := newRig(t, 4, 4, 8, counted, false)
-	r.oneByOne(slices.Concat(span(0, 3), span(1000, 1050))...)
-	r.want(Counts{Placed: 53, Missing: 997, Moved: 9}, slices.Concat(span(0, 3), slices.Repeat([]int{junk}, 997), span(1000, 1050))...)
+	r.oneByOne(slices.Concat(between(0, 3), between(1000, 1050))...)
+	r.want(Counts{Placed: 53, Missing: 997, Moved: 9}, slices.Concat(between(0, 3), slices.Repeat([]int{junk}, 997), between(1000, 1050))...)
 }
 
-func TestLateStartSkipsWholeBlocks(t *testing.T) {
+func TestLateStartBeginsAtItsPacket(t *testing.T) {
 	first := uint64(100)
-	r := newRig(t, 4, 4, 1, Numbering{Bits: 32, Step: 1, First: &first}, false)
+	r := newRig(t, 4, 4, 1, numbering{Bits: 32, Step: 1, First: &first}, false)
 	r.oneByOne(99, 110, 111, 112)
-	if skipped, _ := r.Started(); skipped != 8 {
+	if _, skipped := r.Origin(); skipped != 10 {
 		t.Errorf("skipped %d packets", skipped)
 	}
-	r.want(Counts{Placed: 3, Missing: 2, Late: 1, Moved: 1}, junk, junk, 110, 111, 112)
+	r.want(Counts{Placed: 3, Late: 1}, 110, 111, 112)
 }
 
 func TestRestartIsNoticed(t *testing.T) {
 	r := newRig(t, 4, 4, 4, counted, false)
 	r.oneByOne(1e6, 1e6+1)
-	r.oneByOne(span(0, restartAfter-1)...)
-	early := r.Restarted()
+	r.oneByOne(between(0, restartAfter-1)...)
+	early := r.Broken()
 	r.oneByOne(restartAfter)
-	if early || !r.Restarted() {
-		t.Errorf("restarted: %v, then %v", early, r.Restarted())
+	if early != nil || r.Broken() == nil {
+		t.Errorf("restarted: %v, then %v", early, r.Broken())
 	}
 }
 
 func TestFinishOnAFullRingDropsTheRest(t *testing.T) {
 	r := newRig(t, 2, 4, 4, counted, true)
 	r.stalled = true
-	r.oneByOne(span(0, 50)...)
+	r.oneByOne(between(0, 50)...)
 	r.posted = nil
-	r.Cancel()
+	r.Stop()
 	if n, err := r.Finish(); n != 4*packetSize || err != nil || r.Placed != 8 || r.Dropped != 42 {
 		t.Errorf("%d bytes, %v, %+v", n, err, r.Counts)
 	}

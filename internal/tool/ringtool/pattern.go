@@ -1,15 +1,16 @@
-package main
+package ringtool
 
 import "encoding/binary"
 
-// An offsetPattern is an endless stream of test data in which each 8 bytes hold their
+// A Pattern is an endless stream of test data in which each 8 bytes hold their
 // own offset, little-endian, so that anything out of place shows. The zero
 // value starts at offset 0.
-type offsetPattern struct {
+type Pattern struct {
 	offset uint64
 }
 
-func (p *offsetPattern) Read(b []byte) (int, error) {
+// Read implements io.Reader.
+func (p *Pattern) Read(b []byte) (int, error) {
 	for rest := b; len(rest) > 0; {
 		n, within := 8, p.offset%8
 		if within == 0 && len(rest) >= n {

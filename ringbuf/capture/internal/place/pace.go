@@ -1,0 +1,71 @@
+package place
+
+import (
+	"math"
+	"time"
+)
+
+const (
+	// shortPause is too short to be worth a look.
+	shortPause = 100 * time.Microsecond
+
+	// minRateSteps are needed to measure a rate.
+	minRateSteps = 16
+)
+
+// A pace follows how fast steps pass, to tell how many a silence may hide.
+type pace struct {
+	first, last time.Duration // arrivals
+	steps       int64         // between them
+	earlierRate float64       // of the transfer that this one resumes
+
+	// Packets from before a silence may still be queued behind it. So a jump is
+	// held against the silence until the stream has reached doubtUntil.
+	expected   float64 // steps that the silence should have taken
+	doubtUntil int64
+}
+
+// rate returns steps a second, or 0 if that is not known.
+func (c *pace) rate() float64 {
+	if c.steps < minRateSteps || c.last <= c.first {
+		return c.earlierRate
+	}
+	return float64(c.steps) / (c.last - c.first).Seconds()
+}
+
+// stepsUntil estimates how many steps pass from the last arrival to another.
+func (c *pace) stepsUntil(arrived time.Duration) float64 {
+	return c.rate() * (arrived - c.last).Seconds()
+}
+
+func (p *Placer) halfRange() float64 { return math.Ldexp(0.5, p.bits) / float64(p.cfg.Step) }
+
+// mayHaveWrapped reports whether a packet's number fits the time that has
+// passed better with one more turn of the counter than without. A stream that
+// goes on with the very next number has only paused.
+func (p *Placer) mayHaveWrapped(step int64, packet *Packet) bool {
+	if packet.Arrived == 0 || p.bits == 64 {
+		return false
+	}
+	c := &p.pace
+	if c.first == 0 {
+		c.first = packet.Arrived
+	}
+	if packet.Arrived-c.last > shortPause {
+		if expected := c.stepsUntil(packet.Arrived); expected >= p.halfRange() {
+			c.expected = expected
+			c.doubtUntil = p.head + int64(p.cfg.Depth) + 1
+		}
+	}
+	c.last = max(c.last, packet.Arrived)
+	c.steps = p.headStep()
+	if p.head >= c.doubtUntil {
+		return false
+	}
+	last := c.steps
+	if after := p.byPlace[packet.Place].after; after > 0 {
+		last = (after - 1) / p.places
+	}
+	jump := step - last
+	return jump != 0 && jump != 1 && c.expected-float64(jump) >= p.halfRange()
+}

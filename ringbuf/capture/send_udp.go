@@ -1,0 +1,101 @@
+package capture
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/goverbs/goverbs/internal/kernel/ifaddr"
+)
+
+const (
+	// Over UDP the end mark is repeated, and held back so as not to overtake.
+	endMarkRepeats = 3
+	endMarkPause   = 20 * time.Millisecond
+
+	probeWait = 300 * time.Millisecond
+)
+
+func (s *sender) overSocket(ctx context.Context, address string) (err error) {
+	conn, err := firstThatWorks(ctx, address, func(to netip.AddrPort, last bool) (net.Conn, error) {
+		conn, err := s.dialUDP(ctx, to)
+		if err != nil || last {
+			return conn, err
+		}
+		if err := probeUDP(conn); err != nil {
+			return nil, errors.Join(err, conn.Close())
+		}
+		return conn, nil
+	})
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, conn.Close()) }()
+	mark, err := s.sendPackets(ctx, &socketOutlet{conn, make([]byte, s.cfg.PacketSize)})
+	for i := 0; i < endMarkRepeats && err == nil; i++ {
+		sleep(ctx, endMarkPause, nil)
+		// The receiver may well have left after the first.
+		if _, err = conn.Write(mark.encode()); i > 0 && errors.Is(err, syscall.ECONNREFUSED) {
+			return nil
+		}
+	}
+	if errors.Is(err, syscall.ECONNREFUSED) {
+		return fmt.Errorf("%w: nothing is capturing UDP there", err)
+	}
+	return err
+}
+
+func (s *sender) dialUDP(ctx context.Context, to netip.AddrPort) (net.Conn, error) {
+	level, option := unix.IPPROTO_IP, unix.IP_TOS
+	if to.Addr().Is6() {
+		level, option = unix.IPPROTO_IPV6, unix.IPV6_TCLASS
+	}
+	dialer := net.Dialer{Control: func(_, _ string, raw syscall.RawConn) error {
+		return withDescriptor(raw, func(fd int) error {
+			return os.NewSyscallError("setsockopt", unix.SetsockoptInt(fd, level, option, int(s.cfg.TOS)))
+		})
+	}}
+	source, err := ifaddr.NameZone(s.cfg.Source)
+	if err != nil {
+		return nil, err
+	}
+	if source.IsValid() { // this also chooses the interface for multicast
+		dialer.LocalAddr = net.UDPAddrFromAddrPort(netip.AddrPortFrom(source, 0))
+	}
+	return dialer.DialContext(ctx, "udp", to.String())
+}
+
+// probeUDP fails if the address is known to have no receiver. It sends an end
+// mark, which an idle receiver ignores, and waits for the network to object.
+func probeUDP(conn net.Conn) error {
+	if _, err := conn.Write(endMark{}.encode()); err != nil {
+		return err
+	}
+	if err := conn.SetReadDeadline(time.Now().Add(probeWait)); err != nil {
+		return err
+	}
+	if _, err := conn.Read(make([]byte, 1)); !errors.Is(err, os.ErrDeadlineExceeded) {
+		return err
+	}
+	return nil
+}
+
+type socketOutlet struct {
+	conn   net.Conn
+	packet []byte
+}
+
+func (o *socketOutlet) buffer(ctx context.Context) ([]byte, error) { return o.packet, ctx.Err() }
+func (o *socketOutlet) flush() error                               { return nil }
+
+func (o *socketOutlet) send(length int) error {
+	_, err := o.conn.Write(o.packet[:length])
+	return err
+}

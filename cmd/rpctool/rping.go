@@ -26,6 +26,7 @@ type rpingFlags struct {
 	port                                uint16
 	size                                cli.Size
 	options                             rping.Options
+	config                              rdmacm.Config
 	asJSON                              *bool
 }
 
@@ -52,6 +53,7 @@ server needs the client's -S.`,
 	flags.BoolVarP(&f.options.Validate, "validate", "V", false, "have the client check what comes back")
 	flags.BoolVarP(&f.verbose, "verbose", "v", false, "print the text of each round")
 	flags.BoolVarP(&f.persistent, "persistent", "P", false, "serve any number of clients, not just one")
+	tosFlag(cmd, &f.config.TOS)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		switch {
 		case f.server == f.client:
@@ -78,22 +80,24 @@ server needs the client's -S.`,
 }
 
 func (f *rpingFlags) ping(ctx context.Context, address string) (err error) {
-	var config rdmacm.Config
 	if f.source != "" {
-		if config.Source, err = netip.ParseAddr(f.source); err != nil {
+		if f.config.Source, err = netip.ParseAddr(f.source); err != nil {
 			return cli.Usagef("-I %q is no IP address", f.source)
 		}
 	}
-	conn, err := rdmacm.Resolve(ctx, address, config)
+	f.options.Size = int(f.size)
+	client, err := rping.Dial(ctx, address, f.config, f.options)
 	if err != nil {
 		return err
 	}
+	conn := client.Conn()
 	defer conn.Close()
-	f.options.Size = int(f.size)
 	var rounds int
 	var first, last time.Time
-	err = rping.Ping(ctx, conn, f.options, func(text []byte) {
-		if last, rounds = time.Now(), rounds+1; rounds == 1 {
+	err = client.Ping(ctx, func(text []byte) {
+		last = time.Now()
+		rounds++
+		if rounds == 1 {
 			first = last
 		}
 		if f.verbose {
@@ -110,7 +114,7 @@ func (f *rpingFlags) ping(ctx context.Context, address string) (err error) {
 }
 
 func (f *rpingFlags) serve(ctx context.Context, address string) error {
-	listener, err := rdmacm.Listen(ctx, address, rdmacm.Config{})
+	listener, err := rdmacm.Listen(ctx, address, f.config)
 	if err != nil {
 		return err
 	}

@@ -45,8 +45,26 @@ func TestRpingFromTheLargerMTU(t *testing.T) {
 	if report := decode[map[string]float64](t, output); report["rounds"] != 2 || report["mean_us"] == 0 {
 		t.Errorf("the client reported %s", output)
 	}
-	if server.Signal(syscall.SIGTERM); server.Wait().Status != 0 {
+	server.Signal(syscall.SIGTERM)
+	if server.Wait().Status != 0 {
 		t.Error("the server didn't stop cleanly")
+	}
+}
+
+func TestRpingSendsInTheGivenClass(t *testing.T) {
+	a, b := testenv.Devices()
+	capture := testenv.CapturePackets(t)
+	server, address := startServer(t, "rping", "-s", "-a", b.IPv4.String(), "-p", "0", "--tos", "32")
+	runTool(t, append([]string{"rping"}, rpingClientArgs(address, a.IPv4, "-C", "1", "--tos", "104")...)...)
+	server.Wait()
+	seen := map[string]bool{}
+	for _, packet := range capture.Packets() {
+		if packet.RC() {
+			seen[packet.Source.String()+" "+strconv.Itoa(int(packet.TOS&^3))] = true
+		}
+	}
+	if len(seen) != 2 || !seen[a.IPv4.String()+" 104"] || !seen[b.IPv4.String()+" 32"] {
+		t.Errorf("the senders and their classes are %v", seen)
 	}
 }
 

@@ -12,6 +12,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/fabric/flush"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -25,11 +26,8 @@ const (
 	MaxSize     = 65535
 )
 
-// patience bounds a wait for the peer, who may have gone without a word.
+// patience bounds a wait for the peer, who may have gone without disconnecting.
 const patience = 30 * time.Second
-
-// errEnded is a disconnect, which between two rounds is the normal end.
-var errEnded = errors.New("the peer disconnected in the middle of a round")
 
 // endpoint has at most one send and one receive in flight.
 type endpoint struct {
@@ -66,10 +64,8 @@ func (e *endpoint) wait(ctx context.Context, completions int) (remote work.Remot
 			return remote, context.Cause(ctx)
 		case err != nil:
 			return remote, err
-		case done[0].Status == work.Flushed:
-			return remote, errEnded
 		case done[0].Status != work.Success:
-			return remote, done[0].Err()
+			return remote, flush.Cause(e.conn, &done[0])
 		case done[0].Op.IsRecv():
 			remote, err = parseAdvert(e.inbox.Bytes()[:min(done[0].Length, advertSize)])
 			if err = errors.Join(err, e.expect()); err != nil {
@@ -100,25 +96,45 @@ type Options struct {
 	Validate bool
 }
 
-// Ping connects a resolved conn and plays the client. It calls seen with the
-// text that came back in each round.
-func Ping(ctx context.Context, conn *rdmacm.Conn, options Options, seen func(text []byte)) error {
-	e, err := newEndpoint(conn)
+// Client is the end that advertises its buffers.
+type Client struct {
+	*endpoint
+	options      Options
+	source, sink *uverbs.MR
+}
+
+// Dial connects to a server. The caller closes the Client's Conn.
+func Dial(ctx context.Context, address string, config rdmacm.Config, options Options) (*Client, error) {
+	c := &Client{options: options}
+	_, err := rdmacm.DialFunc(ctx, address, config, func(ctx context.Context, conn *rdmacm.Conn) (err error) {
+		if c.endpoint, err = newEndpoint(conn); err != nil {
+			return err
+		}
+		if c.source, err = conn.PD().Alloc(options.Size, uverbs.RemoteRead); err != nil {
+			return err
+		}
+		if c.sink, err = conn.PD().Alloc(options.Size, uverbs.LocalWrite|uverbs.RemoteWrite); err != nil {
+			return err
+		}
+		return conn.Connect(ctx, nil)
+	})
 	if err != nil {
-		return err
+		return nil, err
 	}
-	source, sourceErr := conn.PD().Alloc(options.Size, uverbs.RemoteRead)
-	sink, sinkErr := conn.PD().Alloc(options.Size, uverbs.LocalWrite|uverbs.RemoteWrite)
-	if err := errors.Join(sourceErr, sinkErr); err != nil {
-		return err
-	}
-	if err := conn.Connect(ctx, nil); err != nil {
-		return err
-	}
+	return c, nil
+}
+
+// Conn returns the connection.
+func (c *Client) Conn() *rdmacm.Conn { return c.conn }
+
+// Ping plays all rounds, and calls seen with the text that came back in each.
+func (c *Client) Ping(ctx context.Context, seen func(text []byte)) error {
+	options := c.options
+	source, sink := c.source, c.sink
 	for round := 0; round < options.Count || options.Count == 0; round++ {
 		fill(source.Bytes(), round)
 		for _, buffer := range []*uverbs.MR{source, sink} {
-			if _, err := e.exchange(ctx, buffer.Remote(0, options.Size)); err != nil {
+			if _, err := c.exchange(ctx, buffer.Remote(0, options.Size)); err != nil {
 				return fmt.Errorf("round %d: %w", round, err)
 			}
 		}
@@ -130,7 +146,7 @@ func Ping(ctx context.Context, conn *rdmacm.Conn, options Options, seen func(tex
 			return ctx.Err()
 		}
 	}
-	return conn.Disconnect(ctx)
+	return c.conn.Disconnect(ctx)
 }
 
 // fill writes the text that rping has in that round.
@@ -165,11 +181,11 @@ func Serve(ctx context.Context, conn *rdmacm.Conn, seen func(text []byte)) error
 	source, err := e.wait(ctx, 1)
 	for ; err == nil; source, err = e.exchange(ctx, work.Remote{}) {
 		if err := e.echo(ctx, buffer, source, seen); err != nil {
-			return err
+			return fmt.Errorf("in the middle of a round: %w", err)
 		}
 	}
-	if errors.Is(err, errEnded) {
-		return nil
+	if errors.Is(err, rdmacm.ErrDisconnected) {
+		return nil // between two rounds, that is the normal end
 	}
 	return err
 }

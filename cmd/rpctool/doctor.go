@@ -3,7 +3,6 @@ package main
 import (
 	"fmt"
 	"io"
-	"net/url"
 	"os"
 	"slices"
 	"strings"
@@ -27,6 +26,7 @@ Run it as the user, and in the container, that your program runs in. The peer
 gets a few hundred calls of the method echo, which it need not have.`,
 		Example: `  rpctool doctor
   rpctool doctor rdma://192.0.2.2:7471 --json
+  rpctool doctor rdma://192.0.2.2:7471 --tos 104   # probe the class that your program uses
   rpctool doctor --config app.json   # do the device and the memlock limit suit it?
   rpctool doctor --ring-block 256M --ring-blocks 16`,
 		Args:    cobra.MaximumNArgs(1),
@@ -50,9 +50,8 @@ gets a few hundred calls of the method echo, which it need not have.`,
 		cfg.SharedMemory, cfg.RingBlock = int64(segment), int64(block)
 		if len(args) > 0 {
 			cfg.Peer = args[0]
-			u, err := url.Parse(cfg.Peer)
-			if err != nil || !slices.Contains([]string{"rdma", "tcp", "shm"}, u.Scheme) || u.Scheme != "shm" && u.Port() == "" {
-				return cli.Usagef("PEER is %q; it must be a URL such as rdma://192.0.2.2:7471", cfg.Peer)
+			if _, _, err := doctor.ParsePeer(cfg.Peer); err != nil {
+				return cli.Usagef("PEER is %q; %v", cfg.Peer, err)
 			}
 		}
 		if cfg.RPC, err = config(); err != nil {

@@ -209,7 +209,7 @@ func (id *ID) Binding() (Binding, error) {
 	err := id.do(func(t *thread) error {
 		return query(t, abi.CMCmdQuery, &abi.CMQuery{Response: t.response(), ID: id.handle, Option: abi.CMQueryAddr}, &found)
 	})
-	return Binding{Local: sockaddr(&found.SrcAddr), Remote: sockaddr(&found.DstAddr), Device: found.IBDevIndex, Port: int(found.PortNum)}, err
+	return Binding{Local: Sockaddr(&found.SrcAddr), Remote: Sockaddr(&found.DstAddr), Device: found.IBDevIndex, Port: int(found.PortNum)}, err
 }
 
 // Membership names a join. Its UID comes back in the join's events.

@@ -43,7 +43,8 @@ func putSockaddr(raw *abi.SockaddrStorage, addr netip.AddrPort) (uint16, error) 
 	return unix.SizeofSockaddrInet6, nil
 }
 
-func sockaddr(raw *abi.SockaddrStorage) netip.AddrPort {
+// Sockaddr decodes an IP address and port. Any other family gives the zero value.
+func Sockaddr(raw *abi.SockaddrStorage) netip.AddrPort {
 	port := binary.BigEndian.Uint16(raw[portAt:])
 	switch binary.NativeEndian.Uint16(raw[:]) {
 	case unix.AF_INET:

@@ -19,8 +19,8 @@ func TestSockaddr(t *testing.T) {
 		"[fe80::1%lo]:1":        "[fe80::1%1]:1",
 	} {
 		var raw abi.SockaddrStorage
-		if _, err := putSockaddr(&raw, netip.MustParseAddrPort(given)); err != nil || sockaddr(&raw).String() != want {
-			t.Errorf("%s came back as %s, %v; want %s", given, sockaddr(&raw), err, want)
+		if _, err := putSockaddr(&raw, netip.MustParseAddrPort(given)); err != nil || Sockaddr(&raw).String() != want {
+			t.Errorf("%s came back as %s, %v; want %s", given, Sockaddr(&raw), err, want)
 		}
 	}
 	_, err := putSockaddr(new(abi.SockaddrStorage), netip.MustParseAddrPort("[fe80::1%absent]:1"))

@@ -60,6 +60,9 @@ func Run(ctx context.Context, cfg Config) Report {
 	if e.checkKernel() && e.checkDevices() {
 		e.checkNamedGID()
 		e.checkCM()
+		e.checkInterfaceMTUs()
+		e.checkListeners()
+		e.checkClass()
 	}
 	e.checkMemlock()
 	e.checkSharedMemory()

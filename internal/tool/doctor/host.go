@@ -96,6 +96,9 @@ func (e *exam) checkDevices() bool {
 		if want := e.RPC.RDMA.Device; want != "" && want != d.Name {
 			continue
 		}
+		if d.Err == nil {
+			d.Err = lacksFeature(d.Name)
+		}
 		if d.Err != nil {
 			found = append(found, whyClosed(d))
 			continue
@@ -121,6 +124,15 @@ func (e *exam) checkDevices() bool {
 	return true
 }
 
+// lacksFeature tries the kernel's commands, which tells more than its version.
+// Their other failures, such as for want of locked memory, have checks of their own.
+func lacksFeature(device string) error {
+	if err := uverbs.Probe(device); errors.Is(err, errors.ErrUnsupported) {
+		return err
+	}
+	return nil
+}
+
 func whyClosed(d inventory.Device) Finding {
 	if d.Node == "" {
 		return Finding{
@@ -133,6 +145,13 @@ func whyClosed(d inventory.Device) Finding {
 			ID: "driver-unsupported", Seen: fmt.Sprintf("%s has the driver %s", d.Name, d.Driver),
 			Why: "Each driver has its own data path, and goverbs has none for this one.",
 			Fix: "sudo rpctool rxe add rxe0 NETDEV   # RoCE in software, on any Ethernet interface",
+		}
+	}
+	if errors.Is(d.Err, errors.ErrUnsupported) {
+		return Finding{
+			ID: "kernel-lacks-feature", Seen: d.Err.Error(),
+			Why: "goverbs can't do without that command. Distributions add commands to old kernels, so the version alone doesn't tell.",
+			Fix: "sudo apt-get install linux-image-generic   # a newer kernel, or your vendor's newer RDMA modules",
 		}
 	}
 	return whyNodeFails(d.Name, d.Node, d.Err)
@@ -170,9 +189,17 @@ func examinePort(d inventory.Device, p inventory.Port) Finding {
 	netdev := "NETDEV"
 	var addresses []string
 	for _, g := range p.GIDs {
+		if g.Foreign {
+			continue
+		}
 		netdev = cmp.Or(g.Netdev, netdev)
 		if !p.Ethernet || g.GID.Addr().IsGlobalUnicast() {
 			addresses = append(addresses, g.GID.String())
+		}
+	}
+	if p.Active && inPod(p) {
+		if finding, troubled := examinePod(d, name, addresses); troubled {
+			return finding
 		}
 	}
 	switch {

@@ -7,12 +7,9 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
-	"net/url"
-	"slices"
 	"strings"
 	"time"
 
-	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
 	"github.com/goverbs/goverbs/internal/tool/cli"
@@ -33,8 +30,8 @@ const (
 )
 
 func (e *exam) checkPeer(ctx context.Context) {
-	u, err := url.Parse(e.Peer)
-	if err != nil || !strings.EqualFold(u.Scheme, "rdma") {
+	scheme, address, _ := ParsePeer(e.Peer) // a dial says what is wrong with it
+	if scheme != "rdma" {
 		if client := e.connect(ctx, ""); client != nil {
 			client.Close()
 		}
@@ -47,87 +44,25 @@ func (e *exam) checkPeer(ctx context.Context) {
 		})
 		return
 	}
-	if !e.checkRoute(ctx, u.Hostname()) {
+	host, port, _ := net.SplitHostPort(address)
+	addrs := e.findAddresses(ctx, host)
+	if !e.checkRoutes(addrs) {
 		return
 	}
-	if client := e.connect(ctx, u.Host); client != nil {
-		defer client.Close()
-		e.checkPath(ctx, client, u.Hostname())
+	if len(addrs) == 1 {
+		host = addrs[0].String() // with its zone as sockets and ping take it
 	}
-}
-
-// checkRoute reports whether packets to host leave through an RDMA device.
-func (e *exam) checkRoute(ctx context.Context, host string) bool {
-	ctx, cancel := context.WithTimeout(ctx, e.Timeout)
-	defer cancel()
-	peers, err := net.DefaultResolver.LookupIPAddr(ctx, host)
-	if err != nil {
-		e.add(Finding{
-			ID: "peer-name", Level: Failure, Seen: err.Error(), Why: "RDMA finds its peer by IP address.",
-			Fix: "getent hosts HOST   # or give the address of the peer's RDMA interface",
-		})
-		return false
+	client := e.connect(ctx, net.JoinHostPort(host, port))
+	if client == nil {
+		return
 	}
-	var finding Finding
-	for _, peer := range peers {
-		finding = e.examineRoute(peer)
-		if finding.Level == OK {
-			break
-		}
+	defer client.Close()
+	var conn rpc.ConnectionInfo
+	if conns := client.Connections(); len(conns) > 0 {
+		conn = conns[0]
 	}
-	e.add(finding)
-	return finding.Level == OK
-}
-
-func (e *exam) examineRoute(peer net.IPAddr) Finding {
-	options := &netlink.RouteGetOptions{Oif: peer.Zone}
-	if source, err := netip.ParseAddr(e.RPC.Client.Source); err == nil {
-		netdev, ok := e.findGID(func(g inventory.GID) bool { return g.GID == uverbs.GIDOf(source) })
-		if _, err := uverbs.Choose(uverbs.Selector{Source: source}); err != nil && !ok {
-			return Finding{
-				ID: "route-not-rdma", Level: Failure, Seen: fmt.Sprintf("no RDMA device has the source address %v", source),
-				Why: "RDMA can leave only through an interface that has an RDMA device.",
-				Fix: "rpctool devices   # lists the addresses that can be a source",
-			}
-		}
-		options.SrcAddr, options.Oif = source.AsSlice(), netdev
-	}
-	routes, err := netlink.RouteGetWithOptions(peer.IP, options)
-	var link netlink.Link
-	if err == nil {
-		link, err = netlink.LinkByIndex(routes[0].LinkIndex)
-	}
-	if err != nil {
-		return Finding{
-			ID: "no-route", Level: Failure, Seen: fmt.Sprintf("there is no route to %v: %v", &peer, err),
-			Why: "RDMA follows the IP routing table.",
-			Fix: fmt.Sprintf("sudo ip route add %v via GATEWAY dev NETDEV", peer.IP),
-		}
-	}
-	name := link.Attrs().Name
-	_, hasGID := e.findGID(func(g inventory.GID) bool { return g.Netdev == name })
-	switch {
-	case routes[0].Type == unix.RTN_LOCAL:
-		return Finding{ID: "route", Level: OK, Seen: fmt.Sprintf("%v is this host", &peer)}
-	case hasGID || link.Type() == "ipoib":
-		return Finding{ID: "route", Level: OK, Seen: fmt.Sprintf("the route to %v leaves by %s, which has RDMA", &peer, name)}
-	}
-	return Finding{
-		ID: "route-not-rdma", Level: Failure, Seen: fmt.Sprintf("the route to %v leaves by %s, which has no RDMA device", &peer, name),
-		Why: "TCP works that way and RDMA doesn't. Often a name stands for the peer's management address.",
-		Fix: "rpctool devices   # on the peer, lists the address to use; or here: sudo rpctool rxe add NAME " + name,
-	}
-}
-
-func (e *exam) findGID(match func(inventory.GID) bool) (netdev string, ok bool) {
-	for _, d := range e.devices {
-		for _, p := range d.Ports {
-			if i := slices.IndexFunc(p.GIDs, match); i >= 0 {
-				return p.GIDs[i].Netdev, true
-			}
-		}
-	}
-	return "", false
+	e.checkSkipped(host, addrs, conn.Remote)
+	e.checkPath(ctx, client, conn, host)
 }
 
 func (e *exam) dial(ctx context.Context) (*rpc.Client, error) {
@@ -153,7 +88,7 @@ func (e *exam) connect(ctx context.Context, address string) *rpc.Client {
 	silent := errors.Is(err, context.DeadlineExceeded) || errors.Is(err, unix.ETIMEDOUT) || errors.Is(err, unix.EHOSTUNREACH)
 	switch {
 	case rejected && reject.Reason == rdmacm.RejectNoListener, !rejected && errors.Is(err, unix.ECONNREFUSED):
-		finding.ID, finding.Why = "no-listener", "The peer is reached, but no program listens on that address and port."
+		finding.ID, finding.Why = "no-listener", "The peer is reached, but no program listens on that address and port. Or one does, and the address has moved since: doctor on the peer shows that."
 		finding.Fix = "rpctool serve " + e.Peer + "   # on the peer"
 	case silent && address != "" && e.tcpAnswers(ctx, address):
 		finding.ID, finding.Seen = "rdma-unreachable", "the peer answers over TCP, but not over RDMA: "+err.Error()
@@ -206,11 +141,7 @@ func (e *exam) isBlackHole(ctx context.Context) bool {
 	return e.probe(ctx, client, smallProbe) == nil && e.probe(ctx, client, largeProbe) != nil
 }
 
-func (e *exam) checkPath(ctx context.Context, client *rpc.Client, host string) {
-	var conn rpc.ConnectionInfo
-	if conns := client.Connections(); len(conns) > 0 {
-		conn = conns[0]
-	}
+func (e *exam) checkPath(ctx context.Context, client *rpc.Client, conn rpc.ConnectionInfo, host string) {
 	before, _ := monitor.Take(nil) // Without counters, no loss is seen.
 	var latency timing.Histogram
 	err := e.probe(ctx, client, smallProbe)
@@ -224,7 +155,7 @@ func (e *exam) checkPath(ctx context.Context, client *rpc.Client, host string) {
 	retransmissions := lossSigns(before, after, conn.Device)
 
 	netdev := e.netdevOf(conn)
-	lossFix := "ethtool -S " + netdev + " | grep -iE 'drop|discard|err'   # on both hosts and the switch; RoCE wants PFC or ECN"
+	lossFix := "ethtool -S " + netdev + " | grep -iE 'drop|discard|err'   # on both hosts and the switch; RoCE wants PFC or ECN, and --tos for the class that has them"
 	switch {
 	case err != nil && latency.Count() == 0 && e.isBlackHole(ctx):
 		// 88 bytes hold RoCE's headers, 28 those of a ping over IPv4.

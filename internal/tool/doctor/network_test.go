@@ -1,0 +1,95 @@
+package doctor
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/goverbs/goverbs/internal/testkit/check"
+	"github.com/goverbs/goverbs/internal/tool/inventory"
+	"github.com/goverbs/goverbs/rdmacm"
+	"github.com/goverbs/goverbs/rpc"
+	"github.com/goverbs/goverbs/testenv"
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+func portOf(url string) string { return url[strings.LastIndex(url, ":"):] }
+
+func TestClassInEffect(t *testing.T) {
+	want(t, Run(t.Context(), usual), OK, "class", "type of service 0 (DSCP 0) and service level 0; if your network", "")
+	cfg := usual
+	cfg.RPC.RDMA.TOS = 104
+	want(t, Run(t.Context(), cfg), OK, "class", "type of service 104 (DSCP 26)", "")
+}
+
+func TestLinkLocalPeer(t *testing.T) {
+	a, b := testenv.Devices()
+	peer := netip.MustParseAddr("fe80::b")
+	b.AddAddr(t, peer)
+	server := check.Must(rpc.NewServer(rpc.Config{Logger: quiet}))
+	defer server.Close()
+	port := portOf(check.Must(server.Listen(t.Context(), "rdma://:0")).URL())
+	to := func(zone string) Config {
+		cfg := usual
+		cfg.Peer = "rdma://[" + peer.String() + zone + "]" + port
+		return cfg
+	}
+	for _, zone := range []string{"%" + a.Netdev, "%25" + a.Netdev} {
+		want(t, await(t, to(zone), "peer"), OK, "peer", "accepts a connection", "")
+	}
+	want(t, Run(t.Context(), to("")), Failure, "peer-zone", "has no zone", "%eth0")
+	want(t, Run(t.Context(), to("%absent")), Failure, "peer-zone", `"absent"`, "%eth0")
+}
+
+func TestPods(t *testing.T) {
+	a, _ := testenv.Devices()
+	inside := func(ns *testenv.Namespace) Report {
+		return reports(t, testenv.Run(t, testenv.Command{Role: childRole, Namespace: ns}))[0]
+	}
+	want(t, inside(testenv.NewNamespace(t)), Failure, "gid-foreign", a.Name, "macvlan")
+
+	pod := a.NewPod(t)
+	r := inside(pod)
+	if check.Must(uverbs.Devices())[0].PCIAddress == "" {
+		r.Findings = slices.DeleteFunc(r.Findings, func(f Finding) bool { return f.ID == "gid-foreign" }) // the other device
+		want(t, r, Failure, "pod-without-card", pod.IPv4.String(), "--network host")
+	} else {
+		want(t, r, OK, "port", pod.IPv4.String(), "")
+	}
+	if text := fmt.Sprint(r); strings.Contains(text, a.IPv4.String()+",") {
+		t.Errorf("the pod is offered the host's address: %s", text)
+	}
+}
+
+func TestVLANWithASmallerMTU(t *testing.T) {
+	a, _ := testenv.Devices()
+	vlan := a.AddVLAN(t, 10, 1500)
+	want(t, Run(t.Context(), usual), Warning, "vlan-mtu", vlan.Netdev+" carries an RDMA MTU of 1024", "set "+vlan.Netdev+" mtu 4200")
+}
+
+func TestListenerWhoseAddressHasMoved(t *testing.T) {
+	a, b := testenv.Devices()
+	floating := netip.MustParseAddrPort("192.0.2.77:7474")
+	b.AddAddr(t, floating.Addr())
+	channel := rdmacm.NewChannel()
+	defer channel.Close()
+	id := check.Must(channel.NewID(rdmacm.TCP)) // which, like librdmacm's, stays where it was bound
+	check.OK(t, errors.Join(id.Bind(floating), id.Listen(0)))
+	if r := Run(t.Context(), usual); has(r, "listener-deaf") {
+		t.Errorf("before the move: %+v", r)
+	}
+	b.RemoveAddr(t, floating.Addr())
+	a.AddAddr(t, floating.Addr())
+	want(t, Run(t.Context(), usual), Warning, "listener-deaf", fmt.Sprintf("process %d listens on %s at %s", os.Getpid(), floating, b.Name), "restart")
+}
+
+func TestMissingKernelCommand(t *testing.T) {
+	missing := fmt.Errorf("query the GID table: %w", errors.ErrUnsupported)
+	if f := whyClosed(inventory.Device{Node: "uverbs0", Supported: true, Err: missing}); f.ID != "kernel-lacks-feature" || f.Seen != missing.Error() {
+		t.Errorf("got %+v", f)
+	}
+}

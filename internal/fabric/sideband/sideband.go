@@ -10,10 +10,10 @@ import (
 	"net"
 	"net/netip"
 	"os"
-	"strings"
 	"syscall"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/kernel/ifaddr"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
@@ -24,7 +24,11 @@ func Listen(ctx context.Context, address string, selector uverbs.Selector) (*net
 	if _, err := uverbs.Choose(selector); err != nil {
 		return nil, err
 	}
-	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", unescapeZone(address))
+	address, err := nameZone(address)
+	if err != nil {
+		return nil, err
+	}
+	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", address)
 	if err != nil {
 		return nil, err
 	}
@@ -45,7 +49,11 @@ func Dial(ctx context.Context, address string, selector uverbs.Selector, timeout
 	if _, err := uverbs.Choose(selector); err != nil {
 		return nil, err
 	}
-	conn, err := (&net.Dialer{Timeout: timeout}).DialContext(ctx, "tcp", unescapeZone(address))
+	address, err := nameZone(address)
+	if err != nil {
+		return nil, err
+	}
+	conn, err := (&net.Dialer{Timeout: timeout}).DialContext(ctx, "tcp", address)
 	if errors.Is(err, syscall.ECONNREFUSED) {
 		return nil, fmt.Errorf("%w (start the server first)", err)
 	} else if err != nil {
@@ -54,19 +62,15 @@ func Dial(ctx context.Context, address string, selector uverbs.Selector, timeout
 	return conn.(*net.TCPConn), nil
 }
 
-// unescapeZone accepts a link-local address as a URL spells it: [fe80::1%25eth0].
-// A zone that is a number, or an interface's whole name, stays.
-func unescapeZone(address string) string {
-	host, port, _ := net.SplitHostPort(address) // Dial and Listen report a bad address
-	ip, name, escaped := strings.Cut(host, "%25")
-	zone := "25" + name
-	if !escaped || strings.Trim(zone, "0123456789") == "" {
-		return address
+// nameZone gives a link-local address the zone that package net understands,
+// also if it is spelled as in a URL: [fe80::1%25eth0].
+func nameZone(address string) (string, error) {
+	parsed, err := netip.ParseAddrPort(address)
+	if err != nil {
+		return address, nil // a name, or an error for package net to word
 	}
-	if _, err := net.InterfaceByName(zone); err == nil {
-		return address
-	}
-	return net.JoinHostPort(ip+"%"+name, port)
+	ip, err := ifaddr.NameZone(parsed.Addr())
+	return netip.AddrPortFrom(ip, parsed.Port()).String(), err
 }
 
 // OnPath makes an error of RDMA traffic name both ends, whose addresses may not

@@ -1,15 +1,13 @@
 package sideband
 
 import (
-	"context"
 	"net"
 	"net/netip"
 	"strconv"
 	"testing"
 
-	"golang.org/x/net/dns/dnsmessage"
-
 	"github.com/goverbs/goverbs/internal/testkit/check"
+	"github.com/goverbs/goverbs/internal/testkit/names"
 	"github.com/goverbs/goverbs/testenv"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -50,51 +48,15 @@ func TestLinkLocalZoneInBothSpellings(t *testing.T) {
 			t.Errorf("%s leads to %+v", host, got)
 		}
 	}
-	for _, address := range []string{"[fe80::1%25]:1", "[fe80::1%251]:1", "host:1", "no port"} {
-		if got := unescapeZone(address); got != address {
-			t.Errorf("%s became %s", address, got)
-		}
-	}
-}
-
-// resolveTo gives every name the IPv4 addresses, until the test ends.
-func resolveTo(t *testing.T, addrs ...netip.Addr) {
-	dns := check.Must(net.ListenPacket("udp", "127.0.0.1:0"))
-	go func() {
-		packet := make([]byte, 1500)
-		for {
-			n, from, err := dns.ReadFrom(packet)
-			var message dnsmessage.Message
-			if err != nil || message.Unpack(packet[:n]) != nil {
-				return
-			}
-			message.Response, message.Authoritative = true, true
-			for _, addr := range addrs {
-				if question := message.Questions[0]; question.Type == dnsmessage.TypeA {
-					message.Answers = append(message.Answers, dnsmessage.Resource{
-						Header: dnsmessage.ResourceHeader{Name: question.Name, Class: question.Class},
-						Body:   &dnsmessage.AResource{A: addr.As4()},
-					})
-				}
-			}
-			_, _ = dns.WriteTo(check.Must(message.Pack()), from)
-		}
-	}()
-	net.DefaultResolver.PreferGo = true
-	net.DefaultResolver.Dial = func(context.Context, string, string) (net.Conn, error) {
-		return net.Dial("udp", dns.LocalAddr().String())
-	}
-	t.Cleanup(func() {
-		net.DefaultResolver.Dial = nil
-		dns.Close()
-	})
+	_, err := Dial(t.Context(), "[fe80::1%absent0]:1", uverbs.Selector{}, check.Patience)
+	check.Says(t, err, `the zone "absent0" is no network interface`)
 }
 
 func TestNameWithSeveralAddresses(t *testing.T) {
 	a, b := testenv.Devices()
-	resolveTo(t, a.IPv4, b.IPv4)
+	twin := names.Serve(t, a.IPv4, b.IPv4)
 	for _, d := range []testenv.Device{a, b} {
-		if got := meet(t, d.IPv4.String(), "twin.test."); got.Device != d.Name {
+		if got := meet(t, d.IPv4.String(), twin); got.Device != d.Name {
 			t.Errorf("a server on %s chose %+v", d.IPv4, got)
 		}
 	}

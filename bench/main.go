@@ -1,5 +1,6 @@
 // Bench measures each layer of goverbs beside its peers, and writes the tables
-// and charts of docs/performance.md. Run it from its folder, on a quiet machine.
+// and charts of docs/performance.md, and the README's figures. Run it from its
+// folder, on a quiet machine.
 package main
 
 import (
@@ -51,7 +52,7 @@ func run(wanted *regexp.Regexp, rounds int, raw, docs string) error {
 	for _, s := range suites {
 		output, err := os.ReadFile(filepath.Join(raw, s.name+".txt"))
 		if errors.Is(err, fs.ErrNotExist) {
-			docs = "" // the page is written from a whole set only
+			docs = "" // the pages are written from a whole set only
 		} else if err != nil {
 			return err
 		}
@@ -65,5 +66,8 @@ func run(wanted *regexp.Regexp, rounds int, raw, docs string) error {
 	if docs == "" {
 		return nil
 	}
-	return writePage(docs, results)
+	for _, section := range sections {
+		err = errors.Join(err, section.write(docs, results))
+	}
+	return err
 }

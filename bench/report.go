@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 	"os"
@@ -9,16 +10,20 @@ import (
 	"strings"
 )
 
-// A section is one table of the page, with its chart.
+// A section is one table of a page, with its chart.
 type section struct {
 	name string
 	rows []row
 	// heads name the columns of a row's work, ours and peer.
 	heads [3]string
 	chart string // its title; none if empty
+	// page is the file, from the folder of the docs; performance.md if empty.
+	page string
+	// brief leaves out the range of the rounds.
+	brief bool
 }
 
-// A row compares two series of one suite, or states one.
+// A row compares two series of the same rounds, or states one.
 type row struct {
 	work     string
 	ours     series
@@ -27,8 +32,6 @@ type row struct {
 	unit     string // as printed
 	// cost is set where less is better.
 	cost bool
-	// goal bounds ours/peer, or ours if there is no peer. Zero means none.
-	goal float64
 }
 
 // outcome is a row, measured.
@@ -50,25 +53,6 @@ func (r row) measure(results samples) outcome {
 	return outcome{row: r, skipped: true}
 }
 
-func (o outcome) verdict() string {
-	if o.goal == 0 {
-		return ""
-	}
-	value, bound, suffix := o.ratio, "≥", "x"
-	if o.peer == (series{}) {
-		value, suffix = o.got.median, " "+o.unit
-	}
-	met := value >= o.goal
-	if o.cost {
-		met, bound = value <= o.goal, "≤"
-	}
-	text := fmt.Sprintf("%s %s%s", bound, figure(o.goal), suffix)
-	if !met {
-		return text + ", **missed**"
-	}
-	return text + ", met"
-}
-
 // figure prints three significant digits, with k or M for large values.
 func figure(value float64) string {
 	rounded, _ := strconv.ParseFloat(strconv.FormatFloat(value, 'e', 2, 64), 64)
@@ -82,25 +66,25 @@ func figure(value float64) string {
 	return strconv.FormatFloat(rounded, 'f', -1, 32) + suffix
 }
 
-func (s summary) text(unit string) string {
-	if s == (summary{}) {
-		return "0 " + unit
+func (s summary) text(unit string, brief bool) string {
+	if brief || s == (summary{}) {
+		return figure(s.median) + " " + unit
 	}
 	return fmt.Sprintf("%s %s (%s–%s)", figure(s.median), unit, figure(s.least), figure(s.most))
 }
 
 func (s section) table(results samples) string {
 	var text strings.Builder
-	fmt.Fprintf(&text, "| %s | %s | %s | Ratio | Goal |\n|---|---|---|---|---|\n", s.heads[0], s.heads[1], s.heads[2])
+	fmt.Fprintf(&text, "| %s | %s | %s | Ratio |\n|---|---|---|---|\n", s.heads[0], s.heads[1], s.heads[2])
 	for _, r := range s.rows {
 		switch o := r.measure(results); {
 		case o.skipped:
-			fmt.Fprintf(&text, "| %s | | %s: skipped | | |\n", r.work, r.peerName)
+			fmt.Fprintf(&text, "| %s | | %s: skipped | |\n", r.work, r.peerName)
 		case o.ratio == 0:
-			fmt.Fprintf(&text, "| %s | %s | | | %s |\n", r.work, o.got.text(r.unit), o.verdict())
+			fmt.Fprintf(&text, "| %s | %s | | |\n", r.work, o.got.text(r.unit, s.brief))
 		default:
-			peer := strings.TrimPrefix(r.peerName+": "+o.against.text(r.unit), ": ")
-			fmt.Fprintf(&text, "| %s | %s | %s | %sx | %s |\n", r.work, o.got.text(r.unit), peer, figure(o.ratio), o.verdict())
+			peer := strings.TrimPrefix(r.peerName+": "+o.against.text(r.unit, s.brief), ": ")
+			fmt.Fprintf(&text, "| %s | %s | %s | %sx |\n", r.work, o.got.text(r.unit, s.brief), peer, figure(o.ratio))
 		}
 	}
 	return text.String()
@@ -112,30 +96,32 @@ func replaceBlock(page, name, content string) (string, error) {
 	before, rest, hasBegin := strings.Cut(page, begin)
 	_, after, hasEnd := strings.Cut(rest, end)
 	if !hasBegin || !hasEnd {
-		return "", fmt.Errorf("performance.md lacks %q or %q", begin, end)
+		return "", fmt.Errorf("the page lacks %q or %q", begin, end)
 	}
 	return before + begin + content + end + after, nil
 }
 
-func writePage(docs string, results samples) error {
-	file := filepath.Join(docs, "performance.md")
-	old, err := os.ReadFile(file)
+func (s section) file(docs string) string {
+	return filepath.Join(docs, cmp.Or(s.page, "performance.md"))
+}
+
+// write replaces the section's table in its page, and its chart.
+func (s section) write(docs string, results samples) error {
+	content := s.table(results)
+	if s.chart != "" {
+		image := "performance-" + s.name + ".svg"
+		if err := os.WriteFile(filepath.Join(docs, image), []byte(s.svg(results)), 0o600); err != nil {
+			return err
+		}
+		content += fmt.Sprintf("\n![%s](%s)\n", s.chart, image)
+	}
+	old, err := os.ReadFile(s.file(docs))
 	if err != nil {
 		return err
 	}
-	page := string(old)
-	for _, s := range sections {
-		content := s.table(results)
-		if s.chart != "" {
-			image := "performance-" + s.name + ".svg"
-			if err := os.WriteFile(filepath.Join(docs, image), []byte(s.svg(results)), 0o600); err != nil {
-				return err
-			}
-			content += fmt.Sprintf("\n![%s](%s)\n", s.chart, image)
-		}
-		if page, err = replaceBlock(page, s.name, content); err != nil {
-			return err
-		}
+	page, err := replaceBlock(string(old), s.name, content)
+	if err != nil {
+		return fmt.Errorf("%s: %w", s.file(docs), err)
 	}
-	return os.WriteFile(file, []byte(page), 0o600)
+	return os.WriteFile(s.file(docs), []byte(page), 0o600)
 }

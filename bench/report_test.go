@@ -3,8 +3,11 @@ package main
 import (
 	"encoding/xml"
 	"os"
+	"path/filepath"
 	"strings"
 	"testing"
+
+	"github.com/goverbs/goverbs/internal/testkit/check"
 )
 
 const output = `goos: linux
@@ -24,17 +27,17 @@ func TestTableAndChart(t *testing.T) {
 	}
 	ours, peer := series{"s", "Work/ours", "ns/op"}, series{"s", "Work/peer", "ns/op"}
 	s := section{heads: [3]string{"Work", "goverbs", "Peer"}, chart: "a < b", rows: []row{
-		{work: "a & b", ours: ours, peerName: "C", peer: peer, unit: "ns", cost: true, goal: 0.7},
-		{work: "rate", ours: ours, peerName: "C", peer: peer, unit: "ns", goal: 0.9},
-		{work: "alone", ours: series{"s", "Work/ours", "MB/s"}, unit: "MB/s", goal: 3e6},
+		{work: "a & b", ours: ours, peerName: "C", peer: peer, unit: "ns", cost: true},
+		{work: "rate", ours: ours, peerName: "C", peer: peer, unit: "ns"},
+		{work: "alone", ours: series{"s", "Work/ours", "MB/s"}, unit: "MB/s"},
 		{work: "absent", ours: ours, peerName: "libx", peer: series{"s", "Work/x", "ns/op"}},
 	}}
-	const want = `| Work | goverbs | Peer | Ratio | Goal |
-|---|---|---|---|---|
-| a & b | 14 ns (10–30) | C: 20 ns (20–20) | 0.7x | ≤ 0.7x, met |
-| rate | 14 ns (10–30) | C: 20 ns (20–20) | 0.7x | ≥ 0.9x, **missed** |
-| alone | 7 MB/s (7–7) | | | ≥ 3M MB/s, **missed** |
-| absent | | libx: skipped | | |
+	const want = `| Work | goverbs | Peer | Ratio |
+|---|---|---|---|
+| a & b | 14 ns (10–30) | C: 20 ns (20–20) | 0.7x |
+| rate | 14 ns (10–30) | C: 20 ns (20–20) | 0.7x |
+| alone | 7 MB/s (7–7) | | |
+| absent | | libx: skipped | |
 `
 	if got := s.table(results); got != want {
 		t.Errorf("got\n%s\nwant\n%s", got, want)
@@ -64,14 +67,25 @@ func TestFigure(t *testing.T) {
 	}
 }
 
-func TestPageHasEverySection(t *testing.T) {
-	page, err := os.ReadFile("../docs/performance.md")
-	if err != nil {
-		t.Fatal(err)
+func TestEverySectionIsWrittenToItsPage(t *testing.T) {
+	docs := filepath.Join(t.TempDir(), "docs")
+	check.OK(t, os.Mkdir(docs, 0o700))
+	suiteNames := map[string]bool{"": true}
+	for _, s := range suites {
+		suiteNames[s.name] = true
 	}
 	for _, s := range sections {
-		if changed, err := replaceBlock(string(page), s.name, "NEW\n"); err != nil || !strings.Contains(changed, "-->\nNEW\n<!--") {
-			t.Errorf("section %s: %v", s.name, err)
+		results := samples{}
+		for _, r := range s.rows {
+			results[r.ours], results[r.peer] = []float64{777}, []float64{777}
+			if !suiteNames[r.ours.suite] || !suiteNames[r.peer.suite] {
+				t.Errorf("the row %q names an unknown suite", r.work)
+			}
+		}
+		check.OK(t, os.WriteFile(s.file(docs), check.Must(os.ReadFile(s.file("../docs"))), 0o600))
+		check.OK(t, s.write(docs, results))
+		if page := string(check.Must(os.ReadFile(s.file(docs)))); !strings.Contains(page, s.table(results)) {
+			t.Errorf("%s lacks the table of section %s", s.file(docs), s.name)
 		}
 	}
 }

@@ -36,7 +36,8 @@ func measure(ctx context.Context, suites []suite, rounds int) (map[string][]byte
 		for _, s := range suites {
 			count := 1
 			if s.kernel != "" {
-				if count = rounds; left > 1 {
+				count = rounds
+				if left > 1 {
 					continue
 				}
 			}
@@ -53,7 +54,8 @@ func measure(ctx context.Context, suites []suite, rounds int) (map[string][]byte
 func (s suite) run(ctx context.Context, count int) ([]byte, error) {
 	args := append([]string{"test", module + s.pkg, "-run", "^$", "-bench", s.pattern, "-count", strconv.Itoa(count), "-timeout", "1h"}, s.flags...)
 	cmd := exec.CommandContext(ctx, "go", args...)
-	if cmd.Dir = ".."; strings.HasPrefix(s.pkg, "bench/") {
+	cmd.Dir = ".."
+	if strings.HasPrefix(s.pkg, "bench/") {
 		cmd.Dir = "."
 	}
 	cmd.Env = append(os.Environ(), "GOVERBS_KERNEL="+s.kernel)

@@ -1,9 +1,12 @@
 package main
 
 import (
+	"os/exec"
+	"syscall"
 	"testing"
 
 	"github.com/goverbs/goverbs/internal/testkit/peertools"
+	"github.com/goverbs/goverbs/testenv"
 )
 
 // Each round of these runs the C tool and then ours. Use -benchtime 1x, and
@@ -38,4 +41,22 @@ func BenchmarkBandwidth(b *testing.B) {
 			b.ReportMetric(0, "ns/op")
 		})
 	}
+}
+
+// BenchmarkRPCBesideLibfabric is a 64-byte round trip. fi_pingpong can't choose
+// its source address, so both it and the calls stay within one device.
+func BenchmarkRPCBesideLibfabric(b *testing.B) {
+	if _, err := exec.LookPath("fi_pingpong"); err != nil {
+		b.Skip("fi_pingpong is not on PATH; Debian has it in libfabric-bin")
+	}
+	_, device := testenv.Devices()
+	for b.Loop() {
+		server, url := startServer(b, "serve", "rdma://"+device.IPv4.String()+":0")
+		ours := decode[benchReport](b, runTool(b, "bench", url, "--duration", "2s", "--json").Stdout)
+		server.Signal(syscall.SIGTERM)
+		peertools.Output(b, server)
+		b.ReportMetric(ours.MeanUs, "mean-us")
+		b.ReportMetric(peertools.LibfabricRoundTrip(b, device, 64, 10000), "peer-mean-us")
+	}
+	b.ReportMetric(0, "ns/op")
 }

@@ -119,6 +119,18 @@ func (g Game) Ours(t testing.TB) RoundTrips {
 	return decode[RoundTrips](t, run(t, rpctool(t), "-g", append([]string{"pingpong", "--json"}, g.args()...)...))
 }
 
+// LibfabricRoundTrip returns the mean round trip of fi_pingpong on connected
+// endpoints, in microseconds. Both ends use the one device.
+func LibfabricRoundTrip(t testing.TB, d testenv.Device, size, iters int) float64 {
+	t.Helper()
+	args := []string{"-p", "verbs", "-e", "msg", "-d", d.Name, "-S", strconv.Itoa(size), "-I", strconv.Itoa(iters)}
+	server := StartServer(t, "fi_pingpong", slices.Concat(args, []string{"-B", strconv.Itoa(Port)})...)
+	client := testenv.Run(t, testenv.Command{Path: "fi_pingpong", Args: append(args, "-P", strconv.Itoa(Port), d.IPv4.String())})
+	Output(t, server)
+	// The last column but one is the time of a transfer, which is half a round trip.
+	return 2 * number(t, `(?m)([0-9.]+) +[0-9.]+ *$`, client.Stdout)
+}
+
 // Bulk is a run of a bandwidth test on one RC queue pair, with 128 operations
 // in flight.
 type Bulk struct {

@@ -1,0 +1,3 @@
+// Package ucx runs UCX's own test program as a benchmark, to stand beside rpc
+// over shm://.
+package ucx

@@ -34,11 +34,13 @@ type CQConfig struct {
 
 // CQ is a completion queue.
 type CQ struct {
-	mu      sync.Mutex // guards the driver's ring, refusal and capacity
+	mu      sync.Mutex // guards the driver's ring, refusal, freed and capacity
 	refusal error
 	driver  provider.CQ
-	// room is the capacity less one entry for each outstanding request.
+	// The sum of room and freed is the capacity, less one entry for each
+	// outstanding request.
 	room     atomic.Int64
+	freed    int
 	capacity int
 
 	life    lifetime
@@ -125,30 +127,6 @@ func (cq *CQ) release(cause error) error {
 	return cq.context.failure("destroy a CQ", cq.driver.Close())
 }
 
-// reserve takes room for up to n requests, and returns for how many.
-func (cq *CQ) reserve(n int) int {
-	for {
-		room := cq.room.Load()
-		taken := min(int64(n), room)
-		if cq.room.CompareAndSwap(room, room-taken) {
-			return int(taken)
-		}
-	}
-}
-
-// reserveAll takes room for n requests, or for none.
-func (cq *CQ) reserveAll(n int) bool {
-	for {
-		room := cq.room.Load()
-		if room < int64(n) {
-			return false
-		}
-		if cq.room.CompareAndSwap(room, room-int64(n)) {
-			return true
-		}
-	}
-}
-
 // Poll moves the completions that are ready to the start of into, oldest
 // first, and counts them. It never waits. A failed request is no error of
 // Poll: see [work.Completion.Err].
@@ -159,8 +137,9 @@ func (cq *CQ) Poll(into []work.Completion) (int, error) {
 		return 0, err
 	}
 	n, retired, err := cq.driver.Poll(abi.NoEscape(into))
-	if retired > 0 {
-		cq.room.Add(int64(retired))
+	cq.freed += retired
+	if cq.freed >= freedBatch {
+		cq.collectLocked()
 	}
 	cq.mu.Unlock()
 	if err != nil {
@@ -276,7 +255,8 @@ func (cq *CQ) resizeLocked(entries int) error {
 	}
 	// Posts go on meanwhile, so the room to be lost is taken away first.
 	lost := max(cq.capacity-entries, 0)
-	if !cq.reserveAll(lost) {
+	cq.collectLocked()
+	if cq.take(lost, lost) < lost {
 		return invalidf("%d entries are too few for its %d outstanding requests", entries, cq.capacity-int(cq.room.Load()))
 	}
 	err := explainRings(cq.driver.Resize(entries))

@@ -40,6 +40,8 @@ as unsupported. The exit status is 1 if a case failed.`,
 	selector, asJSON := selectorFlags(cmd), jsonFlag(cmd)
 	peerDevice := cmd.Flags().String("peer-device", "", "a second device, which answers the first")
 	only := cmd.Flags().String("run", "", "run only the cases whose names contain this")
+	var tos uint8
+	tosFlag(cmd, &tos)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		cases := slices.DeleteFunc(conformance.Cases(), func(c conformance.Case) bool {
 			return !strings.Contains(c.Name, strings.ToLower(*only))
@@ -55,7 +57,7 @@ as unsupported. The exit status is 1 if a case failed.`,
 		if err != nil {
 			return err
 		}
-		report, err := selftest(cmd.Context(), requester, responder, cases, !*asJSON)
+		report, err := selftest(cmd.Context(), requester, responder, cases, tos, !*asJSON)
 		if err == nil && *asJSON {
 			err = cli.JSON(os.Stdout, report)
 		}
@@ -67,13 +69,14 @@ as unsupported. The exit status is 1 if a case failed.`,
 	return cmd
 }
 
-func selftest(ctx context.Context, requester, responder uverbs.Address, cases []conformance.Case, verbose bool) (selftestReport, error) {
+func selftest(ctx context.Context, requester, responder uverbs.Address, cases []conformance.Case, tos uint8, verbose bool) (selftestReport, error) {
 	report := selftestReport{Device: requester.Device, PeerDevice: responder.Device}
 	suite, err := conformance.Open(requester, responder)
 	if err != nil {
 		return report, err
 	}
 	defer suite.Close()
+	suite.TOS = tos
 	for _, c := range cases {
 		result := suite.Run(ctx, c)
 		if ctx.Err() != nil {

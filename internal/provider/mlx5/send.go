@@ -17,11 +17,11 @@ type sendQueue struct {
 	ring     []block
 	requests []sendRequest // by a WQE's first block, which is what its CQE names
 	register register
+	// flagWords has the second half of the control segment for each set of flags.
+	flagWords [controlFlags + 1]uint64
 	// requestBlocks is the size of the longest ordinary request.
 	requestBlocks uint32
 	windows       windowRequests
-	// flagWords has the second half of the control segment for each set of flags.
-	flagWords [controlFlags + 1]uint64
 }
 
 // sendRequest is what a completion needs, and the card doesn't report.

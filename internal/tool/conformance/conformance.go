@@ -54,7 +54,12 @@ type Result struct {
 }
 
 // A Suite runs cases from one address to another, one at a time.
-type Suite struct{ requester, responder port }
+type Suite struct {
+	// TOS is the traffic class of all that the cases send.
+	TOS uint8
+
+	requester, responder port
+}
 
 type port struct {
 	address uverbs.Address
@@ -72,7 +77,7 @@ func Open(requester, responder uverbs.Address) (*Suite, error) {
 	if err != nil {
 		return nil, errors.Join(err, a.Close())
 	}
-	return &Suite{port{requester, a}, port{responder, b}}, nil
+	return &Suite{requester: port{requester, a}, responder: port{responder, b}}, nil
 }
 
 // Close closes the devices.

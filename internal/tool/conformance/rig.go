@@ -114,7 +114,7 @@ func (r *rig) join(a, b *end, config uverbs.ConnectConfig) {
 	if config.Timeout == 0 {
 		config.Timeout = 250 * time.Millisecond // a busy host must not look like a dead one
 	}
-	config.QKey = qkey
+	config.QKey, config.TrafficClass = qkey, r.suite.TOS
 	for _, way := range [][2]*end{{a, b}, {b, a}} {
 		local, peer := way[0], way[1]
 		r.must(local.qp.Connect(local.endpoint(), peer.endpoint(), config))
@@ -122,6 +122,7 @@ func (r *rig) join(a, b *end, config uverbs.ConnectConfig) {
 		if local.qp.Config().Type == uverbs.UD {
 			path, err := local.device.PathTo(local.endpoint(), peer.endpoint())
 			r.must(err)
+			path.TrafficClass = r.suite.TOS
 			local.ah, err = local.pd.CreateAH(path)
 			r.must(err)
 			local.dest, local.header = local.ah.Dest(peer.qp.Number(), qkey), work.GRHSize

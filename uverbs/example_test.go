@@ -4,6 +4,8 @@ import (
 	"context"
 	"fmt"
 	"log"
+	"os"
+	"strings"
 	"testing"
 
 	"github.com/goverbs/goverbs/testenv"
@@ -39,6 +41,30 @@ func Example() {
 func TestExampleProgram(t *testing.T) {
 	if got := testenv.Run(t, testenv.Command{Path: testenv.Build(t, "../examples/uverbs")}).Stdout; got != "hello over RDMA\n" {
 		t.Errorf("it printed %q", got)
+	}
+}
+
+func TestTutorial(t *testing.T) {
+	const folder = "../examples/uverbs/tutorial"
+	_, device := testenv.Devices()
+	program, address := testenv.Build(t, folder), device.IPv4.String()+":18700"
+	owner := testenv.Start(t, testenv.Command{Path: program, Args: []string{"own", address}})
+	owner.WaitFor("listening on")
+	visited := testenv.Run(t, testenv.Command{Path: program, Args: []string{"visit", address}}).Stdout
+	if owned := owner.Wait(); owned.Status != 0 || !strings.Contains(owned.Stdout, `wrote "thank you"`) || !strings.Contains(visited, `says "welcome"`) {
+		t.Errorf("the owner gave %+v, and the visitor %q", owned, visited)
+	}
+
+	words := func(text string) string { return strings.Join(strings.Fields(text), " ") }
+	source := words(string(must(os.ReadFile(folder + "/main.go"))))
+	blocks := strings.Split(string(must(os.ReadFile("../docs/uverbs-tutorial.md"))), "```go")[1:]
+	for _, block := range blocks {
+		if code, _, _ := strings.Cut(block, "```"); !strings.Contains(source, words(code)) {
+			t.Errorf("the program lacks this code of the tutorial:%s", code)
+		}
+	}
+	if len(blocks) == 0 {
+		t.Error("the tutorial has no code")
 	}
 }
 

@@ -45,6 +45,11 @@ needs=()
 		ibverbs-providers:/etc/libibverbs.d/rxe.driver ibverbs-utils:ibv_rc_pingpong
 		rdmacm-utils:rping perftest:ib_write_bw)
 
+# The emulated card's layouts are tested against these. The package's name has the release in it.
+kernel_headers() {
+	apt-cache depends "linux-headers-6.12-$(dpkg --print-architecture)" | sed -n 's/.*Depends: \(linux-headers-.*\)-[^-]*$/\1-common/p'
+}
+
 has() {
 	if on_debian12; then
 		[[ $(dpkg-query -W -f '${db:Status-Status}' "${1%:*}" 2>/dev/null) == installed ]]
@@ -65,8 +70,12 @@ if ! on_debian12; then
 	exit $((${#missing[@]} > 0))
 fi
 
-if ((${#missing[@]} > 0)); then
-	echo "setup: installing ${missing[*]%:*}"
+needs_headers=
+[[ $1 == demo ]] || compgen -G '/usr/src/linux-headers-6.12*/include/linux/mlx5' >/dev/null || needs_headers=yes
+
+if ((${#missing[@]} > 0)) || [[ -n $needs_headers ]]; then
 	as_root apt-get update -qq
+	[[ -z $needs_headers ]] || missing+=("$(kernel_headers)")
+	echo "setup: installing ${missing[*]%:*}"
 	as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]%:*}" >/dev/null
 fi

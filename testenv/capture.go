@@ -39,6 +39,7 @@ type Capture struct {
 func CapturePackets(t testing.TB) *Capture {
 	t.Helper()
 	needWire(t)
+	useWire(t)
 	c := &Capture{t: t}
 	must(t, onWirePort(bridgeName, func(bridge netlink.Link) (err error) {
 		c.bridge = bridge.Attrs().Index

@@ -28,7 +28,8 @@ type Device struct {
 }
 
 // Devices returns two devices that reach each other. In a guest they are rxe0
-// with 192.0.2.1 and 2001:db8::1, and rxe1 with 192.0.2.2 and 2001:db8::2.
+// with 192.0.2.1 and 2001:db8::1, and rxe1 with 192.0.2.2 and 2001:db8::2; with
+// GOVERBS_CARD set, mlx5_0 and mlx5_1 have those addresses.
 // A connection crosses the wire if its source is bound to the other device.
 // It works in roles too.
 func Devices() (a, b Device) {
@@ -126,7 +127,8 @@ func (d Device) GIDIndex(t testing.TB, addr netip.Addr) int {
 }
 
 // Counter reads one of the driver's counters, such as rxe's sent_pkts,
-// completer_retry_err or rcvd_rnr_err.
+// completer_retry_err or rcvd_rnr_err. On mlx5, rxe's names for retries and
+// RNR NAKs stand for its own.
 func (d Device) Counter(t testing.TB, name string) uint64 {
 	t.Helper()
 	if env.Wired {
@@ -134,6 +136,9 @@ func (d Device) Counter(t testing.TB, name string) uint64 {
 		_ = os.WriteFile(filepath.Join(sysfsDevices, d.Name, "ports/1/hw_counters/lifespan"), []byte("0"), 0)
 	}
 	text, err := d.read("hw_counters/" + name)
+	if other, ok := cardCounters[name]; ok && err != nil {
+		text, err = d.read("hw_counters/" + other)
+	}
 	must(t, err)
 	n, err := strconv.ParseUint(text, 10, 64)
 	must(t, err)
@@ -202,7 +207,8 @@ func AddDevice(t testing.TB) Device {
 
 // Remove starts to delete the RDMA device, as "rdma link del" does, and leaves
 // its interface. The kernel finishes only once every process has let go of the
-// device; the channel then yields the outcome and is closed.
+// device; the channel then yields the outcome and is closed. An emulated card
+// is unbound from its driver, and loses its interface too.
 func (d Device) Remove(t testing.TB) <-chan error {
 	t.Helper()
 	needWire(t)
@@ -211,16 +217,30 @@ func (d Device) Remove(t testing.TB) <-chan error {
 		if err := awaitRemoval(done); err != nil {
 			return err
 		}
-		return d.addRxe()
+		return d.restore()
 	})
 	return done
+}
+
+func (d Device) restore() error {
+	if !d.IsEmulatedCard() {
+		return d.addRxe()
+	}
+	if err := d.bindCard("bind"); err != nil {
+		return err
+	}
+	return d.startCard()
 }
 
 func (d Device) remove() <-chan error {
 	done := make(chan error, 1)
 	go func() {
 		defer close(done)
-		done <- netlink.RdmaLinkDel(d.Name)
+		if d.IsEmulatedCard() {
+			done <- d.bindCard("unbind")
+		} else {
+			done <- netlink.RdmaLinkDel(d.Name)
+		}
 	}()
 	return done
 }

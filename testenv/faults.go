@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"github.com/vishvananda/netlink"
+
+	"github.com/goverbs/goverbs/internal/sim/connectx"
 )
 
 // Faults are what the wire does to packets. Shares are in percent.
@@ -38,7 +40,9 @@ func (f Faults) check() error {
 
 // An Impairment is a set of Faults in force.
 type Impairment struct {
-	t     testing.TB
+	t           testing.TB
+	releaseWire func()
+
 	mu    sync.Mutex
 	ports []string // empty once cleared
 	drops uint64   // on ports that have been cleared
@@ -65,7 +69,7 @@ func Impair(t testing.TB, f Faults, towards ...Device) *Impairment {
 		}
 		slots.Unlock()
 	}
-	imp := &Impairment{t: t}
+	imp := &Impairment{t: t, releaseWire: useWire(t)}
 	t.Cleanup(imp.Clear)
 	for _, port := range ports {
 		err := onWirePort(port, func(link netlink.Link) error {
@@ -127,6 +131,7 @@ func (imp *Impairment) Clear() {
 		return netlink.QdiscDel(&netlink.Netem{QdiscAttrs: rootQdisc(link)})
 	})
 	imp.ports = nil
+	imp.releaseWire()
 }
 
 func (imp *Impairment) eachPort(f func(netlink.Link) error) {
@@ -143,16 +148,23 @@ func (imp *Impairment) eachPort(f func(netlink.Link) error) {
 func (d Device) Unplug(t testing.TB) (plug func()) {
 	t.Helper()
 	needWire(t)
-	port := wirePort(d.slot())
 	plug = sync.OnceFunc(func() {
-		if err := errors.Join(onWirePort(port, netlink.LinkSetUp), d.awaitPort(true), d.awaitCarrier()); err != nil {
+		if err := errors.Join(d.setPlugged(true), d.awaitPort(true), d.awaitCarrier()); err != nil {
 			t.Error("testenv:", err)
 		}
 	})
 	t.Cleanup(plug)
-	must(t, onWirePort(port, netlink.LinkSetDown))
+	must(t, d.setPlugged(false))
 	must(t, d.awaitPort(false))
 	return plug
+}
+
+func (d Device) setPlugged(plugged bool) error {
+	change := netlink.LinkSetDown
+	if plugged {
+		change = netlink.LinkSetUp
+	}
+	return errors.Join(onWirePort(wirePort(d.slot()), change), d.setSwitches(func(s *connectx.Switches) { s.Unplugged = !plugged }))
 }
 
 // SetMTU sets the MTU of d's interface, which starts at 4200. The RDMA MTU
@@ -191,4 +203,7 @@ func (d Device) SetWireMTU(t testing.TB, mtu int) {
 	t.Helper()
 	needWire(t)
 	changeMTU(t, mtu, func(f func(netlink.Link) error) error { return onWirePort(wirePort(d.slot()), f) })
+	var was uint16
+	must(t, d.setSwitches(func(s *connectx.Switches) { was, s.CableMTU = s.CableMTU, uint16(mtu) }))
+	undo(t, func() error { return d.setSwitches(func(s *connectx.Switches) { s.CableMTU = was }) })
 }

@@ -123,7 +123,12 @@ func boot(cfg guest.Config, limit time.Duration) (int, error) {
 	cfg.Stdout, cfg.Stderr = os.Stdout, os.Stderr
 	cfg.Control = localHost.serve
 	defer localHost.close()
-	return runSelf(context.Background(), cfg, limit, os.Args[1:], guestVar+"="+wiredGuest)
+	kind := wiredGuest
+	cfg.Card = os.Getenv(cardVar)
+	if cfg.Card != "" {
+		kind = cardGuest
+	}
+	return runSelf(context.Background(), cfg, limit, os.Args[1:], guestVar+"="+kind)
 }
 
 // runSelf runs this binary in a guest, with the user's settings.

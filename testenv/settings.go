@@ -15,6 +15,7 @@ import (
 // The user's settings, which the package's documentation describes.
 const (
 	kernelVar  = "GOVERBS_KERNEL"
+	cardVar    = "GOVERBS_CARD"
 	deviceVar  = "GOVERBS_DEVICE"
 	timeoutVar = "GOVERBS_GUEST_TIMEOUT"
 	cpusVar    = "GOVERBS_GUEST_CPUS"

@@ -39,15 +39,17 @@ const (
 // env is what this process knows of its environment. Children inherit it.
 var env struct {
 	Devices [2]Device
-	Wired   bool   // the devices are ours, on a wire
-	Guest   bool   // the kernel is a guest's
-	Prefix  string // of every name that we make
-	Setting string // the value of deviceVar that led to all this
+	Wired   bool     // the devices are ours, on a wire
+	Guest   bool     // the kernel is a guest's
+	Prefix  string   // of every name that we make
+	Cards   []string // the folders in sysfs of the devices' cards, if those are emulated
+	Setting string   // the value of deviceVar that led to all this
 }
 
 // The values of guestVar, besides the index of one of two cabled guests.
 const (
 	wiredGuest = "wired"
+	cardGuest  = "card"
 	bareGuest  = "bare"
 )
 
@@ -111,9 +113,9 @@ func setUpGuest(kind string) error {
 	var err error
 	switch kind {
 	case wiredGuest:
-		if err = errors.Join(demoteLocalRule(), buildWire()); err == nil {
-			err = localHost.connect()
-		}
+		err = errors.Join(demoteLocalRule(), buildWire(plugInRxe), localHost.connect())
+	case cardGuest:
+		err = errors.Join(demoteLocalRule(), buildWire(plugInCard), localHost.connect())
 	case bareGuest:
 	default:
 		err = setUpCabled(kind)
@@ -158,7 +160,7 @@ func setUpHost() (tearDown func() error, err error) {
 	env.Prefix = hostPrefix
 	tearDown = func() error { return errors.Join(sweep(), lock.Close()) }
 	if err = sweep(); err == nil {
-		err = errors.Join(buildWire(), publish())
+		err = errors.Join(buildWire(plugInRxe), publish())
 	}
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("make rxe devices on this host (is rdma_rxe loaded?): %w", err), tearDown())
@@ -195,7 +197,7 @@ func wireNamespace() string { return env.Prefix + "wire" }
 
 func onWire(f func() error) error { return inNamespace(wireNamespace(), f) }
 
-func buildWire() error {
+func buildWire(plugInDevice func(slot int) (Device, error)) error {
 	if err := createNamespace(wireNamespace()); err != nil {
 		return err
 	}
@@ -214,12 +216,16 @@ func buildWire() error {
 	}
 	env.Wired = true
 	for slot := range env.Devices {
-		env.Devices[slot] = slotDevice(slot)
-		if err := env.Devices[slot].create(); err != nil {
+		if env.Devices[slot], err = plugInDevice(slot); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+func plugInRxe(slot int) (Device, error) {
+	d := slotDevice(slot)
+	return d, d.create()
 }
 
 func linkAttrs(name string, flags net.Flags) netlink.LinkAttrs {
@@ -243,28 +249,37 @@ func plugIn(name string, slot int) error {
 	if err := netlink.LinkAdd(veth); err != nil {
 		return fmt.Errorf("make interface %s: %w", name, err)
 	}
+	return joinBridge(veth.PeerName)
+}
+
+func joinBridge(name string) error {
 	return onWire(func() error {
 		return withLink(bridgeName, func(bridge netlink.Link) error {
-			return withLink(veth.PeerName, func(port netlink.Link) error {
+			return withLink(name, func(port netlink.Link) error {
 				return errors.Join(netlink.LinkSetMaster(port, bridge), netlink.LinkSetUp(port))
 			})
 		})
 	})
 }
 
-func slotMAC(slot int) net.HardwareAddr { return net.HardwareAddr{2, 0, 0, 0, 0, byte(slot + 1)} }
+func slotMAC(slot int) net.HardwareAddr { return guest.CardMAC(slot) }
 
 func (d Device) create() error {
 	if err := plugIn(d.Netdev, d.slot()); err != nil {
 		return err
 	}
-	if err := d.configure(); err != nil {
-		return err
-	}
-	if err := errors.Join(d.routeIPv6(firstInterfaceTable+d.slot()), d.awaitCarrier()); err != nil {
+	if err := d.bringUp(); err != nil {
 		return err
 	}
 	return d.addRxe()
+}
+
+// bringUp makes an interface on the wire pass packets.
+func (d Device) bringUp() error {
+	if err := d.configure(); err != nil {
+		return err
+	}
+	return errors.Join(d.routeIPv6(firstInterfaceTable+d.slot()), d.awaitCarrier())
 }
 
 // configure gives d's interface its addresses and brings it up.
@@ -333,8 +348,10 @@ func (d Device) addRxe() error {
 	if err := netlink.RdmaLinkAdd(d.Name, "rxe", d.Netdev); err != nil {
 		return fmt.Errorf("add rxe device %s: %w", d.Name, err)
 	}
-	return errors.Join(d.awaitPort(true), d.awaitGIDs(true))
+	return d.awaitUsable()
 }
+
+func (d Device) awaitUsable() error { return errors.Join(d.awaitPort(true), d.awaitGIDs(true)) }
 
 // linkAddr puts addr in a /24 or a /64.
 func linkAddr(addr netip.Addr) *netlink.Addr {

@@ -1,7 +1,8 @@
 //go:build linux
 
 // Package guest runs one program of this machine in a QEMU guest whose kernel
-// has Soft-RoCE. The guest sees the host's files read-only at their own paths.
+// has Soft-RoCE, and
+// the drivers for an emulated card. The guest sees the host's files read-only at their own paths.
 package guest
 
 import (
@@ -34,6 +35,11 @@ type Config struct {
 	MemoryMiB int  // 2048 by default
 	NoRDMA    bool // leaves the RDMA modules unloaded
 
+	// Card, if set, gives the guest two emulated cards. The cable of each ends
+	// at a virtio interface of the same guest. It excludes Cable and NoRDMA.
+	Card  string
+	route route
+
 	// Cable, if set, is a stream socket to another guest, and gives this one
 	// a network card with the address MAC.
 	Cable *os.File
@@ -54,6 +60,9 @@ type Config struct {
 func Run(ctx context.Context, cfg Config) (int, error) {
 	k, err := findKernel(ctx, cfg.Kernel)
 	if err != nil {
+		return 0, err
+	}
+	if err := cfg.checkCard(ctx, k); err != nil {
 		return 0, err
 	}
 	with := boot

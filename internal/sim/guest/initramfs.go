@@ -20,6 +20,11 @@ import (
 // program, so that a snapshot can stand in for it: it loads the modules, says
 // that it is ready, and runs the job script that arrives on the job port.
 func initScript(modules []string) string {
+	var cardCase string
+	if slices.Contains(modules, "mlx5_core.ko") {
+		// Its default profile makes thousands of memory keys in advance.
+		cardCase = "\n\tmlx5_core.ko) insmod /$module prof_sel=0 ;;"
+	}
 	return fmt.Sprintf(`#!/bin/busybox sh
 set -e
 export PATH=/bin
@@ -28,7 +33,7 @@ mount -t devtmpfs dev /dev
 for module in %s; do
 	case $module in
 	bonding.ko) insmod /$module max_bonds=0 ;;
-	dummy.ko) insmod /$module numdummies=0 ;;
+	dummy.ko) insmod /$module numdummies=0 ;;%s
 	*) insmod /$module ;;
 	esac
 done
@@ -40,7 +45,7 @@ echo >&3
 read -r size <&3
 head -c $size <&3 >/job
 . /job
-`, strings.Join(modules, " "), portCount, jobPort+1)
+`, strings.Join(modules, " "), cardCase, portCount, jobPort+1)
 }
 
 // jobScript runs the program with the host's files as its root, then ends both
@@ -105,6 +110,8 @@ func (cfg *Config) moduleFiles(k *kernel) []string {
 		names = bootModules
 	case cfg.Cable != nil:
 		names = slices.Concat(bootModules, rdmaModules, cableModules)
+	case cfg.Card != "":
+		names = slices.Concat(bootModules, rdmaModules, wireModules, cableModules, cardModules)
 	default:
 		names = slices.Concat(bootModules, rdmaModules, wireModules)
 	}

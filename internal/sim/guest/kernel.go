@@ -27,11 +27,13 @@ var (
 	wireModules  = []string{"veth", "bridge", "sch_netem", "dummy", "bonding", "macvlan", "8021q"}
 	rdmaModules  = []string{"crc32_generic", "rdma_rxe", "rdma_ucm"}
 	cableModules = []string{"virtio_net"}
-	cardModules  = []string{"mlx5_ib"}
+	cardModules  = []string{cardModule}
 
 	// A kernel may lack these. Later kernels neither have nor need the first.
-	optionalModules = []string{"crc32_generic", "mlx5_ib"}
+	optionalModules = []string{"crc32_generic", cardModule}
 )
+
+const cardModule = "mlx5_ib"
 
 // debianKernels maps a series to the Debian 12 package that depends on its
 // newest image.

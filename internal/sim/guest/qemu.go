@@ -14,6 +14,7 @@ import (
 	"path/filepath"
 	"regexp"
 	"runtime"
+	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -93,7 +94,7 @@ var errNoBoot = errors.New("the guest stopped as it booted")
 
 // withQEMU runs QEMU for as long as use does. An error of use gains the end of
 // the guest's console.
-func withQEMU(ctx context.Context, cfg *Config, args []string, origin *os.File, use func(*machine) error) error {
+func withQEMU(ctx context.Context, cfg *Config, args []string, origin *os.File, use func(*machine) error) (err error) {
 	qemu, err := lookPath(platform.qemu)
 	if err != nil {
 		return err
@@ -108,7 +109,15 @@ func withQEMU(ctx context.Context, cfg *Config, args []string, origin *os.File, 
 		defer b.Close()
 		ours, theirs = append(ours, a), append(theirs, b)
 	}
-	cmd := exec.CommandContext(ctx, qemu, args...)
+	ctx, fail := context.WithCancelCause(ctx)
+	defer fail(nil)
+	cards, err := startCards(cfg, fail)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, cards.close()) }()
+	theirs = append(theirs, cards.theirs...)
+	cmd := exec.CommandContext(ctx, qemu, slices.Concat(args, cards.args)...)
 	cmd.ExtraFiles = append([]*os.File{origin}, theirs...)
 	if cfg.Cable != nil {
 		cmd.ExtraFiles = append(cmd.ExtraFiles, cfg.Cable)
@@ -141,6 +150,15 @@ func (cfg *Config) qemuArgs(k *kernel) []string {
 	if canUseKVM() {
 		accel, cpu = "kvm", "host"
 	}
+	cpus := cmp.Or(cfg.CPUs, 2)
+	// While one CPU waits for a proxied card, QEMU throws another's access away.
+	if cfg.Card != "" && cfg.route == viaProxy {
+		if accel == "kvm" {
+			cpus = 1
+		} else {
+			accel = "tcg,thread=single"
+		}
+	}
 	loglevel := "loglevel=5"
 	if cfg.Console != nil {
 		loglevel = "loglevel=7"
@@ -149,7 +167,7 @@ func (cfg *Config) qemuArgs(k *kernel) []string {
 	args := []string{
 		"-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio",
 		"-machine", platform.machine, "-accel", accel, "-cpu", cpu,
-		"-smp", strconv.Itoa(cmp.Or(cfg.CPUs, 2)), "-m", strconv.Itoa(cmp.Or(cfg.MemoryMiB, 2048)),
+		"-smp", strconv.Itoa(cpus), "-m", strconv.Itoa(cfg.memoryMiB()),
 		"-kernel", filepath.Join(k.dir, imageFile),
 		"-append", strings.Join([]string{"console=" + platform.console, loglevel, kernelOptions}, " "),
 		"-virtfs", root + ",mount_tag=readonly,readonly=on", "-virtfs", root + ",mount_tag=writable",
@@ -172,6 +190,8 @@ func (cfg *Config) qemuArgs(k *kernel) []string {
 	}
 	return args
 }
+
+func (cfg *Config) memoryMiB() int { return cmp.Or(cfg.MemoryMiB, 2048) }
 
 // canUseKVM asks the CPU flags too: in some virtual machines /dev/kvm opens
 // although the CPU can't nest, and a guest then hangs without a word.

@@ -21,7 +21,7 @@ import (
 
 // suitsSnapshot reports whether cfg asks for the usual guest, under emulation.
 func (cfg *Config) suitsSnapshot() bool {
-	return cfg.CPUs == 0 && cfg.MemoryMiB == 0 && !cfg.NoRDMA && cfg.Cable == nil && cfg.Console == nil &&
+	return cfg.CPUs == 0 && cfg.MemoryMiB == 0 && !cfg.NoRDMA && cfg.Cable == nil && cfg.Card == "" && cfg.Console == nil &&
 		runtime.GOARCH == "amd64" && !canUseKVM()
 }
 

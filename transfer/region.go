@@ -1,0 +1,281 @@
+package transfer
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/goverbs/goverbs/transfer/internal/wire"
+	"github.com/goverbs/goverbs/uverbs"
+)
+
+// Access says what may be done to memory.
+type Access uint8
+
+// The access flags.
+const (
+	// Local memory serves this engine's own batches, and can't be exported.
+	Local Access = 0
+	// RemoteRead lets the holders of a ticket read.
+	RemoteRead Access = 1 << 0
+	// RemoteWrite lets them write.
+	RemoteWrite Access = 1 << 1
+	// ReadOnly marks a region that can't be written at all, such as a file
+	// that is mapped for reading.
+	ReadOnly Access = 1 << 2
+
+	remoteAccess = RemoteRead | RemoteWrite
+)
+
+func (a Access) String() string {
+	var names []string
+	for bit, name := range []string{"RemoteRead", "RemoteWrite", "ReadOnly"} {
+		if a&(1<<bit) != 0 {
+			names = append(names, name)
+		}
+	}
+	if len(names) == 0 {
+		return "Local"
+	}
+	return strings.Join(names, "|")
+}
+
+// A Region is registered memory.
+type Region struct {
+	engine *Engine
+	size   int
+	access Access
+	mem    []byte // nil for a dma-buf
+	dmaBuf struct {
+		fd     int
+		offset uint64
+	}
+	free    func() error         // gives up what the engine itself mapped or opened
+	tickets map[*Ticket]struct{} // guarded by engine.mu
+	closed  atomic.Bool          // set under engine.mu
+
+	// local is the registration for this engine's own batches. Once ready is
+	// set, it doesn't change.
+	local struct {
+		sync.Mutex
+		ready  atomic.Bool
+		mrs    []*uverbs.MR
+		byPort []wire.Memory
+		node   int
+	}
+
+	closeOnce sync.Once
+	closeErr  error
+}
+
+// Register registers the caller's memory: a slice, a mapping or huge pages. It
+// must stay mapped until the region is closed.
+//
+// Local memory is locked at once. Memory with remote access is locked by each
+// Export, and by the first batch that uses it locally.
+func (e *Engine) Register(mem []byte, access Access) (*Region, error) {
+	r := &Region{engine: e, size: len(mem), access: access, mem: mem}
+	return e.addRegion(r)
+}
+
+// Alloc maps size bytes of zeroed memory outside the Go heap, and registers
+// them. Closing the region unmaps them.
+func (e *Engine) Alloc(size int, access Access) (*Region, error) {
+	r := &Region{engine: e, size: size, access: access}
+	if size > 0 {
+		mem, err := unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+		if err != nil {
+			return nil, failure(fmt.Sprintf("map %d bytes", size), err)
+		}
+		r.mem = mem
+		r.free = func() error { return unix.Munmap(mem) }
+	}
+	return e.addRegion(r)
+}
+
+// RegisterDMABuf registers size bytes from offset on in a dma-buf, such as a
+// GPU's memory. The caller may close fd afterwards.
+func (e *Engine) RegisterDMABuf(fd int, offset uint64, size int, access Access) (*Region, error) {
+	if e.config.TCP {
+		return nil, failure("register a dma-buf", fmt.Errorf("only an RDMA device can reach one, not TCP: %w", errors.ErrUnsupported))
+	}
+	own, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return nil, failure("register a dma-buf", err)
+	}
+	r := &Region{engine: e, size: size, access: access}
+	r.dmaBuf.fd = own
+	r.dmaBuf.offset = offset
+	r.free = func() error { return unix.Close(own) }
+	return e.addRegion(r)
+}
+
+func (e *Engine) addRegion(r *Region) (*Region, error) {
+	err := r.check()
+	if err == nil {
+		err = e.enterRegion(r)
+	}
+	if err == nil && r.access&remoteAccess == 0 {
+		err = r.registerLocally()
+	}
+	if err != nil {
+		return nil, failure(fmt.Sprintf("register %d bytes", r.size), errors.Join(err, r.Close()))
+	}
+	return r, nil
+}
+
+func (r *Region) check() error {
+	switch {
+	case r.size <= 0:
+		return invalidf("a region needs at least one byte")
+	case r.access&^(remoteAccess|ReadOnly) != 0:
+		return invalidf("unknown access flags %#x", uint8(r.access))
+	case r.access&ReadOnly != 0 && r.access&RemoteWrite != 0:
+		return invalidf("ReadOnly memory can't have RemoteWrite")
+	}
+	return nil
+}
+
+func (e *Engine) enterRegion(r *Region) error {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.closed {
+		return errEngineClosed
+	}
+	r.tickets = map[*Ticket]struct{}{}
+	e.regions[r] = struct{}{}
+	return nil
+}
+
+// registerLocally readies the region for this engine's own batches.
+func (r *Region) registerLocally() error {
+	local := &r.local
+	local.Lock()
+	defer local.Unlock()
+	if r.closed.Load() {
+		return errRegionClosed
+	}
+	if local.ready.Load() {
+		return nil
+	}
+	local.byPort = make([]wire.Memory, len(r.engine.ports))
+	err := r.engine.onEachPort(func(p *port) error {
+		mr, err := r.All().register(p.pd, Local)
+		if err == nil {
+			start := mr.Local(0, 0)
+			local.mrs = append(local.mrs, mr)
+			local.byPort[p.index] = wire.Memory{Addr: start.Addr, Key: start.Key}
+		}
+		return err
+	})
+	if err != nil {
+		return errors.Join(err, r.deregisterLocked())
+	}
+	local.node = nodeOf(r.mem)
+	local.ready.Store(true)
+	return nil
+}
+
+func (r *Region) deregisterLocked() (err error) {
+	for _, mr := range r.local.mrs {
+		err = errors.Join(err, mr.Close())
+	}
+	r.local.mrs = nil
+	return err
+}
+
+// Bytes returns the region's memory, or nil for a dma-buf. If it came from
+// Alloc, it must not be touched after Close.
+func (r *Region) Bytes() []byte { return r.mem }
+
+// Len returns the region's size in bytes.
+func (r *Region) Len() int { return r.size }
+
+// Close revokes the tickets that have a part of the region, and ends the
+// batches that use it. After that no device and no holder reaches the memory.
+func (r *Region) Close() error {
+	r.closeOnce.Do(func() { r.closeErr = failure("close a region", r.close()) })
+	return r.closeErr
+}
+
+func (r *Region) close() (err error) {
+	e := r.engine
+	e.mu.Lock()
+	r.closed.Store(true)
+	tickets := slices.Collect(maps.Keys(r.tickets))
+	remotes := slices.Collect(maps.Keys(e.remotes))
+	e.mu.Unlock()
+
+	for _, ticket := range tickets {
+		err = errors.Join(err, ticket.Revoke())
+	}
+	for _, remote := range remotes {
+		remote.abortUsersOf(r)
+	}
+	for _, remote := range remotes {
+		remote.awaitUsersOf(r)
+	}
+	r.local.Lock()
+	err = errors.Join(err, r.deregisterLocked())
+	r.local.Unlock()
+	if r.free != nil {
+		err = errors.Join(err, r.free())
+	}
+
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	delete(e.regions, r)
+	return err
+}
+
+// A Part is a range of a region, to export.
+type Part struct {
+	Region         *Region
+	Offset, Length int
+}
+
+// All returns the whole region as a part.
+func (r *Region) All() Part { return Part{Region: r, Length: r.size} }
+
+// Part returns length bytes of the region, from offset on.
+func (r *Region) Part(offset, length int) Part { return Part{r, offset, length} }
+
+func (p Part) bytes() []byte { return p.Region.mem[p.Offset:][:p.Length] }
+
+// register makes exactly the part's bytes known to a protection domain.
+func (p Part) register(pd *uverbs.PD, remote Access) (*uverbs.MR, error) {
+	r := p.Region
+	var access uverbs.Access
+	if r.access&ReadOnly == 0 {
+		access |= uverbs.LocalWrite
+	}
+	if remote&RemoteRead != 0 {
+		access |= uverbs.RemoteRead
+	}
+	if remote&RemoteWrite != 0 {
+		access |= uverbs.RemoteWrite
+	}
+	mr, err := lock(func() (*uverbs.MR, error) {
+		if r.mem != nil {
+			return pd.Register(p.bytes(), access)
+		}
+		offset := r.dmaBuf.offset + uint64(p.Offset)
+		return pd.RegisterDMABuf(r.dmaBuf.fd, offset, p.Length, offset%uint64(os.Getpagesize()), access)
+	})
+	if errors.Is(err, unix.EFAULT) && r.access&ReadOnly == 0 {
+		err = fmt.Errorf("%w; memory that is only to be read needs the flag ReadOnly", err)
+	}
+	return mr, err
+}
+
+// within reports whether length bytes from offset on lie inside size bytes.
+func within(offset, length, size int) bool {
+	return uint(offset) <= uint(size) && uint(length) <= uint(size-offset)
+}

@@ -78,14 +78,24 @@ func interfaceAddresses() ([]netip.Addr, error) {
 	}
 	var ips []netip.Addr
 	for _, link := range links {
-		addrs, _ := link.Addrs() // it may have gone since
-		for _, addr := range addrs {
-			if prefix, err := netip.ParsePrefix(addr.String()); err == nil && link.Flags&net.FlagUp != 0 {
-				ips = append(ips, prefix.Addr().WithZone(link.Name))
-			}
+		if link.Flags&net.FlagUp == 0 {
+			continue
+		}
+		for _, prefix := range prefixesOf(link) {
+			ips = append(ips, prefix.Addr().WithZone(link.Name))
 		}
 	}
 	return ips, nil
+}
+
+func prefixesOf(link net.Interface) (prefixes []netip.Prefix) {
+	addrs, _ := link.Addrs() // one that has just gone has none
+	for _, addr := range addrs {
+		if prefix, err := netip.ParsePrefix(addr.String()); err == nil {
+			prefixes = append(prefixes, prefix)
+		}
+	}
+	return prefixes
 }
 
 // dialAddresses returns where a holder looks for a ticket's owner. It leaves out

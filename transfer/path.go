@@ -8,6 +8,7 @@ import (
 
 	"github.com/goverbs/goverbs/rpc"
 	"github.com/goverbs/goverbs/transfer/internal/wire"
+	"github.com/goverbs/goverbs/uverbs"
 )
 
 // A link is one connection of a path. Only the path's goroutine uses it.
@@ -32,6 +33,7 @@ type path struct {
 	wake       chan struct{}
 
 	// Only its goroutine changes these, and under remote.mu.
+	name     string
 	limits   chainLimits
 	chains   []chain // in flight, oldest first
 	bytes    uint64
@@ -65,7 +67,7 @@ func (r *Remote) Paths() []PathInfo {
 	infos := make([]PathInfo, len(r.paths))
 	for i, p := range r.paths {
 		infos[i] = PathInfo{
-			Name: p.String(), Up: slices.Contains(r.up, p), Standby: p.standby,
+			Name: p.name, Up: slices.Contains(r.up, p), Standby: p.standby,
 			Bytes: p.bytes, Failures: p.failures, Err: p.lastErr,
 		}
 		if p.local != nil {
@@ -178,7 +180,7 @@ func (p *path) fence(cause error) error {
 	if err == nil || isFinal(err) {
 		return err
 	}
-	return fmt.Errorf("the path %s failed (%w), and then: %w", p, cause, err)
+	return fmt.Errorf("the path %s failed (%w), and then: %w", p.name, cause, err)
 }
 
 func (p *path) id() wire.Path {
@@ -196,10 +198,16 @@ func (p *path) connectOwner(request wire.ConnectRequest) (reply *wire.ConnectRep
 	return reply, err
 }
 
+func (p *path) rename(local, owner uverbs.GID) {
+	p.remote.mu.Lock()
+	defer p.remote.mu.Unlock()
+	p.name = p.nameWith(local, owner)
+}
+
 func (p *path) markUp(limits chainLimits) {
 	r := p.remote
 	if p.down {
-		r.engine.config.Logger.Info("transfer: a path has recovered", "path", p.String())
+		r.engine.config.Logger.Info("transfer: a path has recovered", "path", p.name)
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -228,7 +236,7 @@ func (p *path) markDown(completed int, cause error) (lost []chain) {
 	r.mu.Unlock()
 
 	if news {
-		r.engine.config.Logger.Warn("transfer: a path has failed", "path", p.String(), "err", cause)
+		r.engine.config.Logger.Warn("transfer: a path has failed", "path", p.name, "err", cause)
 	}
 	return lost
 }

@@ -3,6 +3,7 @@ package transfer
 import (
 	"errors"
 	"fmt"
+	"net"
 	"net/netip"
 	"slices"
 
@@ -157,22 +158,29 @@ func (p *port) addressFor(peer uverbs.GID) (uverbs.Address, error) {
 	if selector.Source.IsValid() || p.address.GIDType == uverbs.InfiniBand {
 		return p.device.Choose(selector)
 	}
-	if !peer.Addr().IsLinkLocalUnicast() {
-		selector.Peer = peer.Addr()
-		return p.device.Choose(selector)
-	}
-	// Only a link-local address reaches another, and Choose would prefer any other.
+	// An address on the peer's own subnet comes before the kernel's route, which
+	// may well leave by another of the host's cards.
 	entries, err := p.device.GIDs(selector.Port)
 	if err != nil {
 		return uverbs.Address{}, err
 	}
-	for _, entry := range entries {
-		if addr := entry.GID.Addr(); addr.IsLinkLocalUnicast() && addr.Is4() == peer.Addr().Is4() {
-			selector.Source = addr
-			break
-		}
+	selector.Peer = peer.Addr()
+	if i := slices.IndexFunc(entries, func(entry uverbs.GIDEntry) bool { return sameSubnet(entry, peer.Addr()) }); i >= 0 {
+		selector.Source = entries[i].GID.Addr()
 	}
 	return p.device.Choose(selector)
+}
+
+func sameSubnet(entry uverbs.GIDEntry, peer netip.Addr) bool {
+	own := entry.GID.Addr()
+	if entry.Foreign || own.Is4() != peer.Is4() {
+		return false
+	}
+	if peer.IsLinkLocalUnicast() {
+		return own.IsLinkLocalUnicast()
+	}
+	link := net.Interface{Index: entry.Interface}
+	return slices.ContainsFunc(prefixesOf(link), func(prefix netip.Prefix) bool { return prefix.Addr() == own && prefix.Contains(peer) })
 }
 
 // onEachPort calls use for each port whose device is still there. It fails if

@@ -102,6 +102,7 @@ func (l *rdmaLink) connect(p *path) (uverbs.MTU, error) {
 	if len(l.owner.Parts) != len(r.sizes) || !l.owner.Endpoint.MTU.Valid() {
 		return 0, errors.New("the owner's description of the path makes no sense")
 	}
+	p.rename(local.GID, l.owner.Endpoint.GID)
 	return min(local.MTU, l.owner.Endpoint.MTU), l.qp.Connect(local, l.owner.Endpoint, uverbs.ConnectConfig{
 		Access:  uverbs.LocalWrite, // the owner may reach nothing here
 		Timeout: r.engine.config.ACKTimeout, TrafficClass: r.class.TOS, SL: r.class.SL,

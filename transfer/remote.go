@@ -155,7 +155,10 @@ func (r *Remote) accept(offer *wire.OpenReply) ([]*path, error) {
 	}
 	paths := make([]*path, len(routes))
 	for i, route := range routes {
-		paths[i] = &path{remote: r, index: i, route: route, wake: make(chan struct{}, 1)}
+		paths[i] = &path{remote: r, index: i, route: route, name: "TCP", wake: make(chan struct{}, 1)}
+		if route.local != nil {
+			paths[i].name = route.nameWith(route.local.address.GID, route.owner.GID)
+		}
 	}
 	return paths, nil
 }

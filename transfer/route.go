@@ -2,6 +2,7 @@ package transfer
 
 import (
 	"cmp"
+	"fmt"
 	"math/bits"
 	"slices"
 	"strconv"
@@ -72,15 +73,8 @@ func commonPrefix(a, b uverbs.GID) int {
 
 func (r route) isOn(node int) bool { return r.local != nil && r.local.node == node }
 
-func (r route) String() string {
-	if r.local == nil {
-		return "TCP"
-	}
-	// The owner chose its device's name.
-	return r.local.address.Device + " (" + r.local.address.GID.String() + ") to " + printable(r.owner.Device) + " (" + r.owner.GID.String() + ")"
-}
-
-func printable(text string) string {
-	quoted := strconv.Quote(text)
-	return quoted[1 : len(quoted)-1]
+// nameWith describes the route, given the addresses in use at its ends.
+func (r route) nameWith(local, owner uverbs.GID) string {
+	quoted := strconv.Quote(r.owner.Device) // the owner chose it
+	return fmt.Sprintf("%s (%v) to %s (%v)", r.local.address.Device, local, quoted[1:len(quoted)-1], owner)
 }

@@ -228,7 +228,7 @@ func (r *Remote) unreachableLocked() error {
 	var reasons []error
 	for _, p := range r.paths {
 		if p.lastErr != nil && len(reasons) < mostReasons {
-			reasons = append(reasons, fmt.Errorf("%s: %w", p, p.lastErr))
+			reasons = append(reasons, fmt.Errorf("%s: %w", p.name, p.lastErr))
 		}
 	}
 	if len(reasons) == 0 {

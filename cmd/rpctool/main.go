@@ -57,6 +57,7 @@ func newRootCommand() *cobra.Command {
 		newSelftestCommand(),
 		newServeCommand(),
 		newTopCommand(),
+		newTransferCommand(),
 		newVersionCommand(),
 	)
 	tracing := root.PersistentFlags().Bool("trace", false, "print each kernel command, decoded, to standard error")

@@ -167,7 +167,7 @@ func testReadOnlyMapping(t *testing.T, ends Ends) {
 	check.OK(t, os.WriteFile(name, content, 0o600))
 	file := check.Must(os.Open(name))
 	defer file.Close()
-	mapped := check.Must(unix.Mmap(int(file.Fd()), 0, size, unix.PROT_READ, unix.MAP_SHARED))
+	mapped := check.Must(unix.Mmap(int(file.Fd()), 0, size, unix.PROT_READ, unix.MAP_PRIVATE))
 	defer func() { check.OK(t, unix.Munmap(mapped)) }()
 
 	exported := check.Must(r.Owner.Register(mapped, transfer.ReadOnly|transfer.RemoteRead))

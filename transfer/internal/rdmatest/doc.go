@@ -1,0 +1,2 @@
+// Package rdmatest has the tests of package transfer that need RDMA devices.
+package rdmatest

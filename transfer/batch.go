@@ -191,7 +191,7 @@ func (r *Remote) check(ctx context.Context, b *Batch) error {
 // part of the one before, and need only their bounds checked.
 func (r *Remote) checkItems(b *Batch) error {
 	var region *Region
-	part, localSize, remoteSize := 0, 0, 0
+	var part, localSize, remoteSize int
 	for i := range b.Items {
 		item := &b.Items[i]
 		if item.Local == region && region != nil && item.Part == part &&

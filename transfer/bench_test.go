@@ -69,7 +69,8 @@ func rawRound(tb testing.TB) round {
 	self := qp.Endpoint(check.Must(device.Choose(uverbs.Selector{})))
 	check.OK(tb, qp.Connect(self, self, uverbs.ConnectConfig{}))
 
-	items, local, remote := scattered(nil), mr.Local(0, block), mr.Remote(0, block)
+	items := scattered(nil)
+	local, remote := mr.Local(0, block), mr.Remote(0, block)
 	requests, completions := make([]work.Send, transfer.ChainSlices), make([]work.Completion, transfer.WindowChains)
 	for i := range requests {
 		requests[i] = work.Send{Op: work.OpWrite, Local: []work.Local{local}, Remote: remote}

@@ -149,7 +149,8 @@ func (l *rdmaLink) post(c *chain) error {
 	if c.batch.Op == Write {
 		op = work.OpWrite
 	}
-	items, parts, port := c.items(), l.owner.Parts, l.port.index
+	items := c.items()
+	parts, port := l.owner.Parts, l.port.index
 	n := 0
 	for i := range items {
 		item := &items[i]

@@ -15,20 +15,23 @@ var suites = []suite{
 	{name: "ucx", pkg: "bench/ucx", pattern: ".", flags: once},
 	{name: "ring", pkg: "ringbuf", pattern: "HandOff", flags: []string{"-benchtime", "200ms"}},
 	{name: "ring-growth", pkg: "ringbuf", pattern: "RingGrowth", flags: []string{"-benchtime", "1x"}},
+	{name: "transfer-item", pkg: "transfer", pattern: "BenchmarkItem", flags: []string{"-benchtime", "3000x"}},
+	{name: "transfer-growth", pkg: "transfer", pattern: "Growth", flags: once},
 
 	{name: "verbs-6.1", pkg: "cmd/rpctool", pattern: "Pingpong|Bandwidth|Libfabric", flags: once, kernel: "6.1"},
 	{name: "verbs-6.12", pkg: "cmd/rpctool", pattern: "Pingpong", flags: once, kernel: "6.12"},
 	{name: "rpc", pkg: "bench/guest", pattern: "RPC", flags: once, kernel: "6.1"},
 	{name: "rpc-idle", pkg: "rpc/internal/rdmatest", pattern: "IdleServer", flags: once, kernel: "6.1"},
 	{name: "stream", pkg: "rdmacm/stream", pattern: "Bulk", flags: []string{"-benchtime", "1000x"}, kernel: "6.1"},
+	{name: "transfer", pkg: "cmd/rpctool", pattern: "Transfer", flags: once, kernel: "6.1"},
 	{name: "capture", pkg: "ringbuf/capture", pattern: "WriteCapture", flags: once, kernel: "6.1"},
 }
 
 var besidePeers = [3]string{"Work", "goverbs", "Peer"}
 
 var sections = []section{
-	{name: "native", heads: besidePeers, chart: "Native: times as fast as the peer", rows: slices.Concat(mlx5Rows("1"), mlx5Rows("16"), nativeRPCRows, shmipcRows, ringRows)},
-	{name: "emulated", heads: besidePeers, chart: "Emulated, on Soft-RoCE: times as fast as the peer", rows: slices.Concat(verbsRows, rpcRows, bulkRows)},
+	{name: "native", heads: besidePeers, chart: "Native: times as fast as the peer", rows: slices.Concat(mlx5Rows("1"), mlx5Rows("16"), nativeRPCRows, nativeTransferRows, shmipcRows, ringRows)},
+	{name: "emulated", heads: besidePeers, chart: "Emulated, on Soft-RoCE: times as fast as the peer", rows: slices.Concat(verbsRows, rpcRows, transferRows, bulkRows)},
 	{name: "tails", heads: besidePeers, rows: tailRows},
 	{name: "growth", heads: [3]string{"Work", "At ten times", "Before"}, rows: growthRows},
 	{name: "headlines", page: "../README.md", heads: besidePeers, rows: headlineRows, brief: true},
@@ -177,6 +180,7 @@ var growthRows = slices.Concat(
 	rpcGrowth("RPC, 4 to 40 connections", "conns=4to40"),
 	rpcGrowth("RPC, depth 32 to 320", "depth=32to320"),
 	rpcGrowth("RPC, 1 to 10 MiB", "size=1to10MiB"),
+	transferGrowthRows,
 	ringGrowth("Ring, 32 to 320 blocks", "blocks=32to320"),
 	ringGrowth("Ring, blocks of 413 to 4132 kB", "size=413to4132kB"),
 )

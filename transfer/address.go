@@ -10,16 +10,18 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/goverbs/goverbs/internal/kernel/ifaddr"
 	"github.com/goverbs/goverbs/transfer/internal/wire"
 )
 
-// unescapeZone turns a URL's spelling of a zone, %25eth0, into %eth0.
-func unescapeZone(address string) string {
-	before, zone, escaped := strings.Cut(address, "%25")
-	if !escaped || zone == "" || zone[0] == ']' {
-		return address
+// listenAddress gives the default, and spells a zone as sockets want it.
+func listenAddress(address string) (string, error) {
+	literal, err := netip.ParseAddrPort(address)
+	if err != nil { // a name, or no host
+		return cmp.Or(address, ":0"), nil
 	}
-	return before + "%" + zone
+	ip, err := ifaddr.NameZone(literal.Addr())
+	return netip.AddrPortFrom(ip, literal.Port()).String(), err
 }
 
 // withPort gives a port to each address that has none.

@@ -5,6 +5,8 @@ import (
 	"maps"
 	"slices"
 	"sync"
+
+	"github.com/goverbs/goverbs/internal/kernel/ifaddr"
 )
 
 // An Engine holds a process's devices, regions, tickets and Remotes. One engine
@@ -43,6 +45,9 @@ func Open(config Config) (*Engine, error) {
 
 func (e *Engine) open() (err error) {
 	if err := e.config.check(); err != nil {
+		return err
+	}
+	if e.config.Source, err = ifaddr.NameZone(e.config.Source); err != nil {
 		return err
 	}
 	if !e.config.TCP {

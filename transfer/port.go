@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"github.com/goverbs/goverbs/internal/fabric/budget"
+	"github.com/goverbs/goverbs/internal/kernel/ifaddr"
 	"github.com/goverbs/goverbs/transfer/internal/wire"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -92,7 +93,10 @@ func chooseAddresses(names []string) ([]chosenAddress, error) {
 // a named device or, for "", all of them.
 func addressesOf(name string) ([]chosenAddress, error) {
 	selector := uverbs.Selector{Device: name}
-	if ip, err := netip.ParseAddr(unescapeZone(name)); err == nil {
+	if ip, err := netip.ParseAddr(name); err == nil {
+		if ip, err = ifaddr.NameZone(ip); err != nil {
+			return nil, err
+		}
 		selector = uverbs.Selector{Source: ip}
 	}
 	best, err := uverbs.Choose(selector)

@@ -78,9 +78,9 @@ func (s *server) listen(server *rpc.Server) ([]string, error) {
 	config := &s.engine.config
 	ctx, cancel := context.WithTimeout(context.Background(), config.Timeout)
 	defer cancel()
-	address := unescapeZone(config.Listen)
-	if address == "" {
-		address = ":0"
+	address, err := listenAddress(config.Listen)
+	if err != nil {
+		return nil, err
 	}
 	listener, err := server.Listen(ctx, "tcp://"+address)
 	if err != nil {

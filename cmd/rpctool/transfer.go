@@ -85,7 +85,7 @@ func setTransferAddress(config *transfer.Config, address string) error {
 	if _, port, err := net.SplitHostPort(address); err != nil || port == "" || strings.Contains(address, "/") {
 		return cli.Usagef("%q is not ADDR:PORT, such as 0.0.0.0:7480", address)
 	}
-	resolved, err := net.ResolveTCPAddr("tcp", strings.Replace(address, "%25", "%", 1))
+	resolved, err := net.ResolveTCPAddr("tcp", address)
 	if err != nil {
 		return err
 	}

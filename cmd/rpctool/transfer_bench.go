@@ -120,7 +120,7 @@ func setTransferSource(config *transfer.Config, source string) (err error) {
 	if source == "" {
 		return nil
 	}
-	if config.Source, err = netip.ParseAddr(strings.Replace(source, "%25", "%", 1)); err != nil {
+	if config.Source, err = netip.ParseAddr(source); err != nil {
 		return cli.Usagef("--source is %q; it must be an IP address", source)
 	}
 	if !config.TCP && len(config.Devices) == 0 {

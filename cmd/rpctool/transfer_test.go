@@ -70,7 +70,7 @@ func TestTransferOverTCPWithTicketOnStandardInput(t *testing.T) {
 func TestTransferOnLinkLocalAddresses(t *testing.T) {
 	a, b := testenv.Devices()
 	_, ticket := serveTransfer(t, "["+linkLocalOf(t, b).String()+"%25"+b.Netdev+"]:0", "--size", "64K")
-	report := benchTransfer(t, ticket, "--source", linkLocalOf(t, a).String()+"%"+a.Netdev, "--batch", "2", "--duration", "10ms", "--verify")
+	report := benchTransfer(t, ticket, "--source", linkLocalOf(t, a).String()+"%25"+a.Netdev, "--batch", "2", "--duration", "10ms", "--verify")
 	if len(report.Paths) != 1 || strings.Count(report.Paths[0].Name, "fe80::") != 2 {
 		t.Errorf("the paths are %+v", report.Paths)
 	}

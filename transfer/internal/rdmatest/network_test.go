@@ -2,15 +2,12 @@ package rdmatest
 
 import (
 	"net/netip"
-	"os"
-	"path/filepath"
 	"strings"
 	"testing"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/goverbs/goverbs/internal/testkit/check"
+	"github.com/goverbs/goverbs/internal/testkit/names"
 	"github.com/goverbs/goverbs/testenv"
 	"github.com/goverbs/goverbs/transfer"
 	"github.com/goverbs/goverbs/transfer/internal/suite"
@@ -76,17 +73,9 @@ func TestPathThatDropsLargePacketsIsExplained(t *testing.T) {
 }
 
 func TestNameWhoseFirstAddressRefuses(t *testing.T) {
-	if os.Getenv("GOVERBS_DEVICE") != "" {
-		t.Skip("it would change this host's names")
-	}
 	a, b := testenv.Devices()
-	hosts := filepath.Join(t.TempDir(), "hosts")
-	check.OK(t, os.WriteFile(hosts, []byte(a.IPv4.String()+" twin\n"+b.IPv4.String()+" twin\n"), 0o600))
-	check.OK(t, unix.Mount(hosts, "/etc/hosts", "", unix.MS_BIND, ""))
-	defer func() { check.OK(t, unix.Unmount("/etc/hosts", 0)) }()
-
 	ends := acrossTheWire(t)
 	ends.Owner.Listen = b.IPv4.String() + ":0"
-	ends.Owner.Advertise = []string{"twin"}
+	ends.Owner.Advertise = []string{names.Serve(t, a.IPv4, b.IPv4)}
 	suite.NewRig(t, ends, 1000).RoundTrip(t)
 }

@@ -192,9 +192,11 @@ func (c *Conn) reviewSpare() {
 	s := &c.spare
 	s.review = nil
 	s.refused = false
-	if in := &c.flow.In; in.Received() == s.received && in.Unread() == 0 {
-		in.ForgetBlocked()
-		s.shrinkRing = s.ring != nil || s.offered != nil
+	if in := &c.flow.In; in.Unread() == 0 {
+		in.ForgetBlocked() // a peer that still needs more will say so again
+		if in.Received() == s.received {
+			s.shrinkRing = s.ring != nil || s.offered != nil
+		}
 	}
 	if c.flow.Out.Written() == s.written {
 		s.shrinkStaging = s.staging != nil

@@ -6,6 +6,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/internal/tool/inventory"
 	"github.com/goverbs/goverbs/internal/tool/monitor"
 	"github.com/goverbs/goverbs/testenv"
@@ -77,7 +78,7 @@ func TestTopSeesTrafficErrorsAndOwners(t *testing.T) {
 	server, url := startServer(t, "serve", "rdma://"+b.IPv4.String()+":0")
 	testenv.Impair(t, testenv.Faults{DuplicatePercent: 50}, b)
 	testenv.Start(t, tool(t, "bench", url, "--source", a.IPv4.String(), "--duration", "5m"))
-	testenv.Eventually(t, "top to show the load", func() bool {
+	check.Eventually(t, "top to show the load", func() bool {
 		s := decode[monitor.Sample](t, runTool(t, "top", "--json", "--interval", "200ms").Stdout)
 		p := s.Find(b.Name, 1)
 		return p.RxPackets > 0 && p.TxPackets > 0 && p.RxBytes > p.RxPackets &&

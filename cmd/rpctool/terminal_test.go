@@ -5,6 +5,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/testenv"
 )
 
@@ -28,7 +29,7 @@ func TestColourOnATerminalUnlessRefused(t *testing.T) {
 
 func TestTopIsLiveOnATerminal(t *testing.T) {
 	top := onTerminal(t, "top --interval 50ms")
-	testenv.Eventually(t, "top to draw twice", func() bool { return strings.Count(top.Stdout(), "\x1b[H") >= 2 })
+	check.Eventually(t, "top to draw twice", func() bool { return strings.Count(top.Stdout(), "\x1b[H") >= 2 })
 }
 
 func TestBenchShowsProgressOnlyOnATerminal(t *testing.T) {
@@ -37,5 +38,5 @@ func TestBenchShowsProgressOnlyOnATerminal(t *testing.T) {
 		t.Error("there is progress in a pipe, or no histogram")
 	}
 	bench := onTerminal(t, fmt.Sprintf("bench %s --duration 1m", url))
-	testenv.Eventually(t, "a progress bar", func() bool { return strings.Contains(bench.Stdout(), "calling") })
+	check.Eventually(t, "a progress bar", func() bool { return strings.Contains(bench.Stdout(), "calling") })
 }

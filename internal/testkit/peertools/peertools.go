@@ -13,6 +13,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/testenv"
 )
 
@@ -24,7 +25,7 @@ const Port = 18515
 func StartServer(t testing.TB, path string, args ...string) *testenv.Process {
 	t.Helper()
 	server := testenv.Start(t, testenv.Command{Path: path, Args: args})
-	testenv.Eventually(t, path+" to listen", func() bool {
+	check.Eventually(t, path+" to listen", func() bool {
 		v4, _ := os.ReadFile("/proc/net/tcp")
 		v6, _ := os.ReadFile("/proc/net/tcp6")
 		for line := range strings.Lines(string(v4) + string(v6)) {

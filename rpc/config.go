@@ -2,16 +2,10 @@ package rpc
 
 import (
 	"cmp"
-	"encoding/json"
-	"errors"
-	"fmt"
 	"log/slog"
-	"math"
-	"net/netip"
-	"reflect"
 	"time"
 
-	"github.com/goverbs/goverbs/rpc/internal/configfile"
+	"github.com/goverbs/goverbs/rpc/internal/link"
 )
 
 // Config holds the settings of a [Client] or a [Server]. Its JSON form is the
@@ -27,25 +21,26 @@ type Config struct {
 	Logger *slog.Logger `json:"-"`
 }
 
-// EndpointConfig holds the settings that clients and servers both have. Pool
-// capacities are budgets for a whole Client or Server: memory is taken as it
-// is needed.
+// EndpointConfig holds the settings that clients and servers both have. The
+// pools are registered memory, which only rdma:// has. Their capacities are
+// budgets: memory is taken as it is needed. A Server has pools of its own, and
+// the Clients of a process that have equal settings share theirs.
 type EndpointConfig struct {
 	// PollBatchSize is the number of completions taken in one poll. Default 32.
 	PollBatchSize int `json:"poll_cq_batch_size"`
-	// MetadataPoolCapacity is the number of blocks for Sends and receives.
-	// A connection needs at least 7. Default 16384.
+	// MetadataPoolCapacity is the number of blocks for Sends and receives; at
+	// least 7. Default 16384.
 	MetadataPoolCapacity int `json:"metadata_memory_pool_capacity"`
 	// MetadataBlockSize is the size of those blocks in bytes. A message that
-	// fits one at both ends travels in a Send. The default, 9216, has room for
-	// a payload of 8 KiB or two of 4 KiB, and for seven blocks in 64 KiB.
+	// fits one at both ends is sent whole. The default, 9216, has room for a
+	// payload of 8 KiB.
 	MetadataBlockSize int `json:"metadata_memory_pool_element_size_byte"`
-	// DataPoolCapacity is the number of blocks for RDMA Reads. Default 16384.
+	// DataPoolCapacity is the number of blocks for RDMA Reads and Writes. Default 16384.
 	DataPoolCapacity int `json:"data_memory_pool_capacity"`
 	// DataBlockSize is the size of those blocks in bytes. Default 8192.
 	DataBlockSize int `json:"data_memory_pool_element_size_byte"`
-	// Receives is the number of receives that each connection keeps posted,
-	// while the metadata pool allows. Default 32.
+	// Receives is how many packets a connection's peer may have on their way.
+	// At least as many shared receives are posted, if memory allows. Default 32.
 	Receives int `json:"per_post_recv_num"`
 	// Timeout is, for a client, the deadline of a call whose context has none.
 	// For a server it bounds the handler of such a call, and how long a client
@@ -57,6 +52,9 @@ type EndpointConfig struct {
 	// KeepaliveTimeout is how long a peer may stay silent, although it was
 	// pinged, before its connection is closed. Default 10 s, at least 100 ms.
 	KeepaliveTimeout Duration `json:"keepalive_timeout_us"`
+	// ShmAccess says who may be at the other end of shm://: "user", "group" or
+	// "all". Both ends check it, and root always may. Default "user".
+	ShmAccess string `json:"shm_access"`
 }
 
 // ClientConfig holds the settings of a [Client].
@@ -74,6 +72,8 @@ type ClientConfig struct {
 
 	// Interceptors wrap every call, the first outermost.
 	Interceptors []ClientInterceptor `json:"-"`
+	// StreamInterceptors do the same for streams.
+	StreamInterceptors []StreamClientInterceptor `json:"-"`
 }
 
 // ServerConfig holds the settings of a [Server].
@@ -84,20 +84,25 @@ type ServerConfig struct {
 	// accepted. Default 1024.
 	ListenBacklog int `json:"listen_backlog"`
 	// MaxConnections bounds the connections; further ones are refused.
-	// Default 1024.
+	// Default 65536.
 	MaxConnections int `json:"max_connections"`
-	// MaxHandlers bounds the handlers that run at once. Default 4096.
+	// MaxHandlers bounds the handlers of calls that run at once. Default 4096.
 	MaxHandlers int `json:"max_handlers"`
 	// MaxCallsPerConnection bounds the calls that one connection may have in
 	// flight; further ones wait in the client. Default 1024.
 	MaxCallsPerConnection int `json:"max_calls_per_connection"`
-	// MaxBufferedBytes bounds the memory that holds large requests, beyond a
-	// small allowance for each connection; further ones wait in the client.
-	// A request larger than this is taken in alone. Default 512 MiB.
+	// MaxStreamsPerConnection bounds the streams that one connection may have
+	// open; further ones wait in the client. Default 256.
+	MaxStreamsPerConnection int `json:"max_streams_per_connection"`
+	// MaxBufferedBytes bounds the memory that holds large requests, and again
+	// that of large replies. Further requests wait in the client, and further
+	// handlers wait to start. A larger message goes alone. Default 512 MiB.
 	MaxBufferedBytes int `json:"max_buffered_byte"`
 
 	// Interceptors wrap every handler, the first outermost.
 	Interceptors []ServerInterceptor `json:"-"`
+	// StreamInterceptors do the same for streams, which Interceptors don't see.
+	StreamInterceptors []StreamServerInterceptor `json:"-"`
 }
 
 // RDMAConfig holds the settings of the rdma:// transport. Queue sizes beyond
@@ -113,7 +118,7 @@ type RDMAConfig struct {
 	MaxSendWR int `json:"max_send_wr"`
 	// MaxSendSGE is the scatter/gather length of the send queue. Default 1.
 	MaxSendSGE int `json:"max_send_sge"`
-	// MaxRecvWR bounds the receive queue, and so the receives posted.
+	// MaxRecvWR bounds a shared receive queue, and so the receives posted.
 	// Default 8192.
 	MaxRecvWR int `json:"max_recv_wr"`
 	// MaxRecvSGE is the scatter/gather length of the receive queue. Default 1.
@@ -121,8 +126,8 @@ type RDMAConfig struct {
 	// MaxInlineData is the longest Send that is copied into the work request.
 	// Nil means 128; zero, none.
 	MaxInlineData *int `json:"max_inline_data"`
-	// CQEntries is the least size of a connection's completion queue, which is
-	// always large enough for both work queues. Default 64.
+	// CQEntries is the least size of a poller's completion queue, which is
+	// always large enough for its connections. Default 64.
 	CQEntries int `json:"cq_num_entries"`
 	// SignalAll asks for a completion of every Send.
 	SignalAll bool `json:"qp_sig_all"`
@@ -147,41 +152,10 @@ type RDMAConfig struct {
 	// ServiceLevel is the InfiniBand service level of the packets, 0 to 15.
 	ServiceLevel uint8 `json:"service_level"`
 	// Spin is how long a wait polls before it sleeps. Negative means never.
-	// Zero leaves it to the device: 50 µs for a card, and 2 ms for Soft-RoCE.
+	// Zero leaves it to the link: 50 µs for a card, 2 ms for Soft-RoCE, and
+	// 250 µs for shm://.
 	Spin Duration `json:"spin_us,omitempty"`
 }
-
-// A Duration is a [time.Duration] whose JSON form is whole microseconds.
-type Duration time.Duration
-
-// String formats d as [time.Duration] does.
-func (d Duration) String() string { return time.Duration(d).String() }
-
-// MarshalJSON implements [json.Marshaler].
-func (d Duration) MarshalJSON() ([]byte, error) {
-	return json.Marshal(time.Duration(d).Microseconds())
-}
-
-// UnmarshalJSON implements [json.Unmarshaler].
-func (d *Duration) UnmarshalJSON(data []byte) error {
-	micros := time.Duration(*d).Microseconds()
-	if err := json.Unmarshal(data, &micros); err != nil {
-		return err
-	}
-	if micros > math.MaxInt64/1000 || micros < math.MinInt64/1000 {
-		return &json.UnmarshalTypeError{Value: "number " + string(data), Type: reflect.TypeFor[Duration]()}
-	}
-	*d = Duration(micros * 1000)
-	return nil
-}
-
-// A ConfigError is a setting with a senseless value.
-type ConfigError struct {
-	Key     string // the path within the "msg" block, such as "client.rpc_batch_size"
-	Problem string // such as "is -1; it must be from 1 to 65535"
-}
-
-func (e *ConfigError) Error() string { return "msg." + e.Key + " " + e.Problem }
 
 // WithDefaults returns the settings in effect: c with each zero field replaced
 // by its default.
@@ -196,9 +170,10 @@ func (c Config) WithDefaults() Config {
 	server := &c.Server
 	server.setDefaults()
 	server.ListenBacklog = cmp.Or(server.ListenBacklog, 1024)
-	server.MaxConnections = cmp.Or(server.MaxConnections, 1024)
+	server.MaxConnections = cmp.Or(server.MaxConnections, 65536)
 	server.MaxHandlers = cmp.Or(server.MaxHandlers, 4096)
 	server.MaxCallsPerConnection = cmp.Or(server.MaxCallsPerConnection, 1024)
+	server.MaxStreamsPerConnection = cmp.Or(server.MaxStreamsPerConnection, 256)
 	server.MaxBufferedBytes = cmp.Or(server.MaxBufferedBytes, 512<<20)
 
 	rdma := &c.RDMA
@@ -226,93 +201,5 @@ func (e *EndpointConfig) setDefaults() {
 	e.Timeout = cmp.Or(e.Timeout, Duration(30*time.Second))
 	e.MaxMessageSize = cmp.Or(e.MaxMessageSize, 64<<20)
 	e.KeepaliveTimeout = cmp.Or(e.KeepaliveTimeout, Duration(10*time.Second))
-}
-
-// Validate reports every senseless setting, each as a [*ConfigError], joined
-// by [errors.Join]. [Dial] and [NewServer] call it.
-func (c Config) Validate() error {
-	var errs []error
-	for _, p := range c.problems() {
-		errs = append(errs, &ConfigError{Key: p.Key, Problem: p.Text})
-	}
-	return errors.Join(errs...)
-}
-
-func (c Config) problems() []configfile.Problem {
-	c = c.WithDefaults()
-	var v validator
-
-	v.endpoint("client.", c.Client.EndpointConfig)
-	v.within("client.rpc_batch_size", c.Client.MaxCalls, 1, 1<<20)
-	v.within("client.connections", c.Client.Connections, 1, 1024)
-	if len(v) == 0 {
-		n := c.Client.Connections
-		if c.Client.MaxCalls < n {
-			v.add("client.rpc_batch_size", "is %d; it must be at least client.connections, which is %d", c.Client.MaxCalls, n)
-		}
-		if c.Client.MetadataPoolCapacity < n*minConnBlocks {
-			v.add("client.metadata_memory_pool_capacity", "is %d; %d connections need at least %d", c.Client.MetadataPoolCapacity, n, n*minConnBlocks)
-		}
-	}
-	if _, err := netip.ParseAddr(c.Client.Source); err != nil && c.Client.Source != "" {
-		v.add("client.source_address", "is %q; it must be an IP address", c.Client.Source)
-	}
-
-	v.endpoint("server.", c.Server.EndpointConfig)
-	v.within("server.listen_backlog", c.Server.ListenBacklog, 1, 1<<20)
-	v.within("server.max_connections", c.Server.MaxConnections, 1, 1<<20)
-	v.within("server.max_handlers", c.Server.MaxHandlers, 1, 1<<24)
-	v.within("server.max_calls_per_connection", c.Server.MaxCallsPerConnection, 1, maxSlots)
-	v.within("server.max_buffered_byte", c.Server.MaxBufferedBytes, 1, 1<<44)
-
-	v.duration("rdma.resolve_timeout_us", c.RDMA.ResolveTimeout, time.Microsecond)
-	v.duration("rdma.poll_cm_event_timeout_us", c.RDMA.CMEventTimeout, time.Microsecond)
-	v.within("rdma.max_send_wr", c.RDMA.MaxSendWR, minSendBlocks+1, 1<<24)
-	v.within("rdma.max_send_sge", c.RDMA.MaxSendSGE, 1, 1<<16)
-	v.within("rdma.max_recv_wr", c.RDMA.MaxRecvWR, minReceives, 1<<24)
-	v.within("rdma.max_recv_sge", c.RDMA.MaxRecvSGE, 1, 1<<16)
-	v.within("rdma.max_inline_data", *c.RDMA.MaxInlineData, 0, 1<<20)
-	v.within("rdma.cq_num_entries", c.RDMA.CQEntries, 1, 1<<24)
-	v.within("rdma.rdma_device_port", c.RDMA.Port, 0, 255)
-	if c.RDMA.GIDIndex != nil {
-		v.within("rdma.rdma_gid_index", *c.RDMA.GIDIndex, 0, 1<<16)
-	}
-	v.within("rdma.connect_max_retry", *c.RDMA.ConnectRetries, 0, math.MaxInt32)
-	v.duration("rdma.connect_retry_interval_us", c.RDMA.ConnectRetryInterval, time.Microsecond)
-	v.duration("rdma.ack_timeout_us", c.RDMA.ACKTimeout, time.Microsecond)
-	v.within("rdma.service_level", int(c.RDMA.ServiceLevel), 0, 15)
-	if c.RDMA.Spin > Duration(10*time.Millisecond) {
-		v.add("rdma.spin_us", "is %v; it must be at most 10ms", c.RDMA.Spin)
-	}
-	return v
-}
-
-type validator []configfile.Problem
-
-func (v *validator) add(key, format string, args ...any) {
-	*v = append(*v, configfile.Problem{Key: key, Text: fmt.Sprintf(format, args...)})
-}
-
-func (v *validator) within(key string, value, least, most int) {
-	if value < least || value > most {
-		v.add(key, "is %d; it must be from %d to %d", value, least, most)
-	}
-}
-
-func (v *validator) duration(key string, value Duration, least time.Duration) {
-	if value < Duration(least) || value > Duration(maxTimeout) {
-		v.add(key, "is %v; it must be from %v to 10 years", value, least)
-	}
-}
-
-func (v *validator) endpoint(prefix string, e EndpointConfig) {
-	v.within(prefix+"poll_cq_batch_size", e.PollBatchSize, 1, 1<<16)
-	v.within(prefix+"metadata_memory_pool_capacity", e.MetadataPoolCapacity, minConnBlocks, 1<<30)
-	v.within(prefix+"metadata_memory_pool_element_size_byte", e.MetadataBlockSize, minBlockSize, maxBlockSize)
-	v.within(prefix+"data_memory_pool_capacity", e.DataPoolCapacity, 1, 1<<30)
-	v.within(prefix+"data_memory_pool_element_size_byte", e.DataBlockSize, minBlockSize, 1<<30)
-	v.within(prefix+"per_post_recv_num", e.Receives, minReceives, maxReceives)
-	v.duration(prefix+"rpc_timeout_us", e.Timeout, time.Microsecond)
-	v.within(prefix+"max_message_size_byte", e.MaxMessageSize, 1, maxMessageSize)
-	v.duration(prefix+"keepalive_timeout_us", e.KeepaliveTimeout, minKeepalive)
+	e.ShmAccess = cmp.Or(e.ShmAccess, link.AccessUser)
 }

@@ -100,7 +100,8 @@ func wantRoundTrip(t *testing.T, cfg rpc.Config) {
 func TestConfigSurvivesItsJSONForm(t *testing.T) {
 	wantRoundTrip(t, rpc.Config{})
 	cfg := storageSettings()
-	cfg.RDMA.Device, cfg.RDMA.Port, cfg.RDMA.GIDIndex, cfg.RDMA.SignalAll = "mlx5_0", 2, new(3), true
+	cfg.RDMA.Device, cfg.RDMA.Port = "mlx5_0", 2
+	cfg.RDMA.GIDIndex, cfg.RDMA.SignalAll = new(3), true
 	cfg.RDMA.ConnectRetries, cfg.RDMA.ConnectRetryInterval = new(9), rpc.Duration(time.Second)
 	wantRoundTrip(t, cfg)
 }

@@ -1,201 +1,220 @@
 package rpc
 
-// Running handlers. A method that has been quick lately runs on the driver,
+// Running handlers. A method that has been quick lately runs on the poller,
 // which saves two goroutine switches and lets replies share packets. Any other
-// gets a goroutine. If a handler on the driver turns out slow after all, the
-// watchdog starts a new driver, and the old one ends with that handler.
+// gets a goroutine. If a handler on the poller turns out slow after all, the
+// poller goes on in a new goroutine, and the old one ends with that handler.
 
-import "time"
+import (
+	"slices"
+	"time"
 
-// watchdogInterval bounds that delay: it is at most two of these.
-const watchdogInterval = 4 * time.Millisecond
+	"github.com/goverbs/goverbs/rpc/internal/link"
+	"github.com/goverbs/goverbs/rpc/internal/pool"
+	"github.com/goverbs/goverbs/rpc/internal/wire"
+)
+
+// maxInlineRuns is how many handlers a connection runs before others get their turn.
+const maxInlineRuns = 64
 
 type dispatcher struct {
-	ready   queue[*serverCall]
-	running int
-
-	handlerShare share
-	handlerClaim claim
-	claiming     bool // handlerClaim is queued at the gate
-
-	inline   *serverCall // what the driver is running
-	batches  uint64      // of inline runs, begun so far
-	watched  uint64      // batches when the watchdog last looked
-	watchdog *time.Timer
-	watching bool
+	ready          pool.Queue[*serverCall]
+	handlers       pool.Holder
+	awaitsHandlers bool        // it waits at the server's semaphore
+	inline         *serverCall // what the poller is running
 }
 
-// drive is the connection's goroutine.
-func (c *serverConn) drive() {
+// Serve implements [link.Sink].
+func (c *serverConn) Serve() link.Activity {
 	c.mu.Lock()
+	defer c.mu.Unlock()
 	c.flushDue = true
-	for c.err == nil {
-		if !c.dispatch(true) {
-			return
-		}
-		c.flush(true)
-		if !c.spin() {
-			c.park()
-		}
-	}
-	c.close()
-}
-
-// dispatch starts the calls that are ready, as far as the server's limit on
-// handlers allows. It returns false, without the lock, to a driver that has
-// been replaced.
-func (c *serverConn) dispatch(driver bool) bool {
-	for c.ready.len() > 0 && !c.claiming && !c.clogged() {
-		if c.claiming = !c.server.handlers.acquire(&c.handlerClaim); c.claiming {
-			break
-		}
-		if driver && (*c.ready.at(0)).method.quick() {
-			if !c.runQuick() {
-				return false
+	runs := 0
+	for runs < maxInlineRuns && c.mayStartLocked() {
+		if m := (*c.ready.At(0)).method; m.record.Quick() {
+			n, detached := c.runBatchLocked(m, maxInlineRuns-runs)
+			if detached {
+				return link.Detached
 			}
-		} else if call := c.next(); call != nil {
-			go call.runAlone()
+			runs += n
 		} else {
-			c.server.handlers.release(&c.handlerShare, 1)
+			c.startNextLocked()
 		}
 	}
-	return true
+	c.flushLocked()
+	if runs >= maxInlineRuns && c.ready.Len() > 0 {
+		c.sendSoonLocked()
+	}
+	return c.takeActivityLocked(c.moving)
 }
 
-// dispatchLater is for callers that can't drop the lock or start calls.
-func (c *serverConn) dispatchLater() {
-	go func() {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		c.clock = 0
-		c.dispatch(false)
-		c.send()
-	}()
+// Resume implements [link.Sink].
+func (c *serverConn) Resume() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.dispatchLocked()
+	c.flushLocked()
 }
 
-// handlerGranted continues dispatch after a wait at the gate. It takes the lock.
+// dispatchLocked starts a goroutine for each call that may run.
+func (c *serverConn) dispatchLocked() {
+	c.clock = 0
+	for c.mayStartLocked() {
+		c.startNextLocked()
+	}
+}
+
+// mayStartLocked takes one of the server's handlers for the first ready call.
+func (c *serverConn) mayStartLocked() bool {
+	if c.reconsider {
+		c.reconsiderLocked()
+	}
+	if c.ready.Len() == 0 || c.awaitsHandlers {
+		return false
+	}
+	c.awaitsHandlers = !c.server.handlers.Acquire(&c.handlers, 1)
+	return !c.awaitsHandlers
+}
+
+// handlerGranted follows a wait at the server's semaphore.
 func (c *serverConn) handlerGranted() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.claiming, c.clock = false, 0
-	if call := c.next(); call != nil {
-		go call.runAlone()
-	} else {
-		c.server.handlers.release(&c.handlerShare, 1)
-	}
-	c.dispatch(false)
-	c.send()
+	c.awaitsHandlers, c.clock = false, 0
+	c.startNextLocked()
+	c.dispatchLocked()
+	c.sendLocked()
 }
 
-// next takes the first ready call and marks it as running. It returns nil if
-// there is none, if none may start, or if that one's deadline has passed.
-func (c *serverConn) next() *serverCall {
-	if c.ready.len() == 0 || c.clogged() {
+// startNextLocked uses the handler that was taken, or gives it back.
+func (c *serverConn) startNextLocked() {
+	if call := c.nextLocked(); call != nil {
+		go call.runAlone()
+	} else {
+		c.server.handlers.Release(&c.handlers, 1)
+	}
+}
+
+// nextLocked takes the first ready call and marks it as running. It returns nil
+// if there is none, or if that one can't run now.
+func (c *serverConn) nextLocked() *serverCall {
+	if c.ready.Len() == 0 {
 		return nil
 	}
-	call, at := c.ready.pop(), c.now()
+	call, at := c.ready.Pop(), c.nowLocked()
 	if call.deadline <= at {
-		c.refuse(call, DeadlineExceeded, "the deadline passed before a handler was free")
+		c.refuseLocked(call, DeadlineExceeded, "the deadline passed before a handler was free")
 		return nil
 	}
-	call.begin(c.server.handlerDeadline(at, call.deadline, call.defaultTimeout))
+	if !c.admitLocked(call) {
+		c.held = append(c.held, call)
+		c.tickSoonLocked()
+		return nil
+	}
+	ctx := &call.invocation.ctx
+	ctx.deadline = call.deadline
+	if call.flags&wire.DefaultTimeout != 0 {
+		ctx.deadline = min(call.deadline, at.add(time.Duration(c.endpoint.Timeout)))
+	}
 	call.state = callRunning
-	c.running++
 	return call
 }
 
-// runQuick runs the calls at the head of the queue that have one quick method,
-// under one permit of the gate and between two readings of the clock.
-func (c *serverConn) runQuick() (stillDriver bool) {
-	const maxRuns = 64
-	m, runs, start := (*c.ready.at(0)).method, 0, now()
+// runBatchLocked runs the calls at the head of the queue that have one quick
+// method, as one of the server's handlers and between two readings of the clock.
+// It drops the lock during each.
+func (c *serverConn) runBatchLocked(m *method, limit int) (runs int, detached bool) {
+	start := now()
 	c.clock = start
-	c.batches++
-	defer c.server.handlers.release(&c.handlerShare, 1)
-	for runs < maxRuns && c.ready.len() > 0 && (*c.ready.at(0)).method == m && !c.clogged() {
-		if call := c.next(); call != nil && !c.runInline(call) {
-			return false
-		}
+	c.port.BeginInline()
+	defer c.server.handlers.Release(&c.handlers, 1)
+	for runs < limit && c.ready.Len() > 0 && (*c.ready.At(0)).method == m {
 		runs++
+		if call := c.nextLocked(); call != nil && !c.runInlineLocked(call) {
+			return runs, true
+		}
 	}
 	c.clock = now()
-	m.observe(c.clock.sub(start) / time.Duration(runs))
-	return true
+	m.record.Observe(c.clock.sub(start) / time.Duration(runs))
+	return runs, false
 }
 
-func (c *serverConn) runInline(call *serverCall) (stillDriver bool) {
-	c.watch()
+func (c *serverConn) runInlineLocked(call *serverCall) (stillPoller bool) {
 	c.inline = call
 	c.mu.Unlock()
 	returned := false
 	defer func() {
 		c.mu.Lock()
-		if c.inline == call && !returned {
-			c.replaceDriver()
-		}
-		if stillDriver = c.inline == call; stillDriver {
+		stillPoller = c.inline == call
+		if stillPoller {
 			c.inline = nil
-			c.running--
-			c.answer(call)
-			return
 		}
-		c.returned(call)
-		c.mu.Unlock()
+		if stillPoller && !returned { // runtime.Goexit
+			c.port.Replace()
+		}
+		c.returnedLocked(call)
+		if !stillPoller {
+			c.sendLocked()
+		}
 	}()
-	call.run(c.server, c.maxMessage)
+	call.run(c)
 	returned = true
 	return
 }
 
-// runAlone is the goroutine of one call.
+// Detach implements [link.Sink].
+func (c *serverConn) Detach() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.inline == nil {
+		return false
+	}
+	c.inline.method.record.Blocked()
+	c.inline = nil
+	return true
+}
+
+// runAlone is the goroutine of one call or stream.
 func (c *serverConn) runAlone(call *serverCall) {
 	start := now()
 	defer func() {
-		call.method.observe(now().sub(start))
+		call.method.record.Observe(now().sub(start))
 		c.mu.Lock()
 		defer c.mu.Unlock()
-		// Under the lock, so that the next handler's start sees this reply.
-		c.server.handlers.release(&c.handlerShare, 1)
-		c.returned(call)
+		if call.stream == nil {
+			// Under the lock, so that the next handler's start sees this reply.
+			c.server.handlers.Release(&c.handlers, 1)
+		}
+		c.returnedLocked(call)
+		c.sendLocked()
 	}()
-	call.run(c.server, c.maxMessage)
+	call.run(c)
 }
 
-// returned sends the answer of a handler that did not run on the driver.
-func (c *serverConn) returned(call *serverCall) {
-	c.running--
-	c.answer(call)
-	c.leaveIfDone()
-	c.send()
-}
-
-func (c *serverConn) watch() {
-	if c.watching {
-		return
-	}
-	c.watching, c.watched = true, c.batches
-	if c.watchdog == nil {
-		c.watchdog = time.AfterFunc(watchdogInterval, c.checkDriver)
+func (c *serverConn) returnedLocked(call *serverCall) {
+	if call.stream != nil {
+		call.stream.finishLocked()
 	} else {
-		c.watchdog.Reset(watchdogInterval)
+		c.learnLocked(call)
+	}
+	c.answerLocked(call)
+	c.leaveIfDoneLocked()
+}
+
+// unqueueLocked removes a call that waits for a handler.
+func (c *serverConn) unqueueLocked(call *serverCall) {
+	if c.err == nil { // else both are empty
+		isCall := func(other *serverCall) bool { return other == call }
+		c.ready.DeleteFunc(isCall)
+		c.held = slices.DeleteFunc(c.held, isCall)
 	}
 }
 
-// checkDriver is the watchdog. It times whole batches, since many runs that are
-// a little slow do the harm of one that blocks. It stops when none is begun.
-func (c *serverConn) checkDriver() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.watching = false
-	if c.batches != c.watched {
-		c.watch()
-	} else if c.inline != nil {
-		c.replaceDriver()
+// withdrawLocked ends the waits of a connection that has failed.
+func (c *serverConn) withdrawLocked() {
+	c.ready, c.held = pool.Queue[*serverCall]{}, nil
+	c.asking = pool.Queue[*inbound]{}
+	if c.awaitsHandlers && c.server.handlers.Withdraw(&c.handlers) {
+		c.awaitsHandlers = false
 	}
-}
-
-func (c *serverConn) replaceDriver() {
-	c.inline.method.demote(longProbation)
-	c.inline, c.clock = nil, 0
-	go c.drive()
 }

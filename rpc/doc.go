@@ -8,6 +8,8 @@
 //	shm://NAME         shared memory on one host (Linux)
 //	tcp://HOST:PORT    anywhere
 //
+// [Client.OpenStream] and [Server.HandleStream] carry streams of messages.
+//
 // A failed call returns an [*Error] with a [Code]. If it matches [ErrNotSent]
 // the handler never saw the call; otherwise it may have run. No call is ever
 // run twice.

@@ -4,10 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"strconv"
 	"strings"
-	"unicode"
+
+	"github.com/goverbs/goverbs/rpc/internal/link"
+	"github.com/goverbs/goverbs/rpc/internal/wire"
 )
 
 // A Code tells what kind of failure ended a call. The numbers are gRPC's.
@@ -54,7 +57,7 @@ func (c Code) String() string {
 var ErrNotSent = errors.New("rpc: the call was not sent")
 
 // ErrBadURL matches the error of [Dial] or [Server.Listen] for a malformed URL.
-var ErrBadURL = errors.New("rpc: bad URL")
+var ErrBadURL = link.ErrBadURL
 
 // An Error is the failure of a call. A handler returns one to choose the code.
 //
@@ -83,7 +86,7 @@ func newError(code Code, format string, args ...any) *Error {
 func (e *Error) Error() string {
 	text := "rpc: " + e.Code.String()
 	if e.Message != "" {
-		text += ": " + printable(e.Message)
+		text += ": " + wire.Printable(e.Message)
 	}
 	if e.notSent {
 		text += " (not sent)"
@@ -125,28 +128,26 @@ func CodeOf(err error) Code {
 	return Unknown
 }
 
-// maxErrorMessage bounds the text of an error on the wire.
-const maxErrorMessage = 16 << 10
-
 // wireError gives what a client is told of a handler's error.
-func wireError(err error) (Code, []byte) {
+func wireError(err error) (Code, string) {
 	var text string
 	if e, ok := err.(*Error); ok { //nolint:errorlint // the words of a wrapper are kept
 		text = e.Message
 	} else {
 		text = err.Error()
 	}
-	if len(text) > maxErrorMessage {
-		text = strings.ToValidUTF8(text[:maxErrorMessage], "")
+	if len(text) > wire.MaxErrorText {
+		text = strings.ToValidUTF8(text[:wire.MaxErrorText], "")
 	}
-	return CodeOf(err), []byte(text)
+	return CodeOf(err), text
 }
 
 // contextError describes the end of a context that is done.
 func contextError(ctx context.Context) *Error {
 	cause := context.Cause(ctx)
-	if errors.Is(cause, ErrNotSent) {
-		// That is another call's failure, as in an errgroup. This one may have run.
+	if errors.Is(cause, ErrNotSent) || errors.Is(cause, io.EOF) {
+		// That is another call's failure, as in an errgroup. This one may have
+		// run, and if it is a stream, has not reached its end.
 		cause = fmt.Errorf("%w, because of: %s", ctx.Err(), cause.Error())
 	}
 	return newError(CodeOf(ctx.Err()), "%w", cause)
@@ -156,40 +157,10 @@ func tooLarge(what string, size, limit int) *Error {
 	return newError(ResourceExhausted, "the %s has %d bytes, and max_message_size_byte allows %d", what, size, limit)
 }
 
-func printable(text string) string {
-	if strings.ContainsFunc(text, func(r rune) bool { return !unicode.IsPrint(r) || r == unicode.ReplacementChar }) {
-		return strconv.Quote(text)
-	}
-	return text
-}
-
 var (
 	errClientClosed = &Error{Code: Canceled, Message: "the client is closed", cause: net.ErrClosed}
 	errServerClosed = fmt.Errorf("rpc: the server is closed: %w", net.ErrClosed)
-	errPeerClosed   = errors.New("the peer closed the connection")
+	errDrained      = errors.New("the server is shutting down")
 	errDamaged      = errors.New("an RDMA Read brought other bytes than were offered: " +
 		"Soft-RoCE may have retried it wrongly, or a Buffer was changed while in use")
-	errProtocol = errors.New("protocol violation")
 )
-
-func violation(format string, args ...any) error {
-	return fmt.Errorf("%w: %s", errProtocol, fmt.Sprintf(format, args...))
-}
-
-// A permanentError is one that trying again won't cure.
-type permanentError struct{ error }
-
-func (e permanentError) Unwrap() error { return e.error }
-
-func permanent(err error) bool {
-	_, marked := errors.AsType[permanentError](err)
-	return marked || errors.Is(err, ErrBadURL) || errors.Is(err, errProtocol) || errors.Is(err, errors.ErrUnsupported)
-}
-
-// A briefError has a second wording, which fits a refusal.
-type briefError struct {
-	error
-	brief string
-}
-
-func (e briefError) Unwrap() error { return e.error }

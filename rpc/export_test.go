@@ -1,19 +1,29 @@
 package rpc
 
-import "math/bits"
+import "github.com/goverbs/goverbs/rpc/internal/link/mem"
 
-// DataBlocksTaken counts the data blocks that a client's transfers hold.
-func DataBlocksTaken(c *Client) (n int) {
-	for _, l := range c.lanes.all {
-		l.mu.Lock()
-		for _, conn := range l.conns {
-			for _, w := range []*window{&conn.sources, &conn.targets} {
-				for _, s := range w.slabs {
-					n += bits.OnesCount64(s.taken)
-				}
-			}
+func init() { networks["mem"] = mem.Network{} }
+
+// ExposedChunks counts the Offers and Rooms that a client has outstanding.
+func ExposedChunks(c *Client) (n int) {
+	for _, s := range c.subchannels {
+		s.mu.Lock()
+		for _, conn := range s.conns {
+			n += conn.offers.Len() + conn.rooms
 		}
-		l.mu.Unlock()
+		s.mu.Unlock()
 	}
 	return n
+}
+
+// Held sums all that a server has taken of its budgets.
+func Held(s *Server) int {
+	return s.requestMemory.Used() + s.handlers.Used() + int(s.replyMemory.Load())
+}
+
+// MakeQuick lets a method run on the poller.
+func MakeQuick(s *Server, name string) {
+	for m := s.calls.find([]byte(name)); !m.record.Quick(); {
+		m.record.Observe(0)
+	}
 }

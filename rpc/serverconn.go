@@ -1,87 +1,99 @@
 package rpc
 
-// The server's half of a connection. Every request gets exactly one answer,
-// which frees its slot; dispatch.go runs the handlers in between.
+// The server's half of a connection. Every Request gets exactly one answer,
+// which frees its slot.
 
 import (
-	"errors"
 	"sync"
-	"time"
-)
 
-// maxAllowance is how many bytes of large requests a connection may have in
-// the server without asking.
-const maxAllowance = 4 << 20
+	"github.com/goverbs/goverbs/rpc/internal/link"
+	"github.com/goverbs/goverbs/rpc/internal/pool"
+	"github.com/goverbs/goverbs/rpc/internal/wire"
+)
 
 type callState uint8
 
 const (
 	callFree      callState = iota
-	callAsking              // waits for the server's memory
-	callReceiving           //
+	callPlacing             // its Placer runs
+	callReceiving           // or waits for the memory to do so
 	callReady               // waits for a handler
 	callRunning             //
 	callAnswered            // its answer waits for room
-	callSending             // its answer is going in chunks
+	callSending             // its answer is going in pieces
 )
 
+// A serverCall is a slot. It serves a call or a stream.
 type serverCall struct {
-	invocation
-	id             uint32
-	state          callState
-	deadline       instant
-	defaultTimeout bool
-	notRun         bool
-	canceled       Code
+	id         wire.ID
+	state      callState
+	flags      wire.Flags // of the request
+	deadline   instant
+	canceled   Code
+	method     *method
+	invocation *invocation
+	lent       *invocation // to Borrowed methods
+	stream     *serverStream
+	runAlone   func() // bound once, so that starting a goroutine allocates nothing
 
-	storage  recycled // of the payload
 	in       *inbound
-	out      *outbound
 	charged  int    // against the allowance
-	claim    *claim // on the server's memory, waiting or met
-	backlog  int    // its part of the connection's
-	runAlone func() // bound once, so that starting a goroutine allocates nothing
+	reserved int    // of the server's memory
+	use      *usage // set if the handler has lent memory
+
+	// The answer.
+	code       Code
+	replyFlags wire.Flags
+	head       []byte   // the encoded metadata
+	reply      []byte   // the payload, or the error's text
+	slices     [][]byte // in place of reply
+	size       int
+	out        *outbound
+	replyCharge
 }
+
+func (call *serverCall) isStream() bool { return call.flags&wire.OpensStream != 0 }
 
 type serverConn struct {
 	conn
-	lock   sync.Mutex
-	server *Server
-	peer   hello
-	tally  tally
+	lock     sync.Mutex
+	ownTally tally
+	server   *Server
+	origin   *origin
 
-	started, draining, aborted, released, left bool
+	draining, aborted, released, left bool
 
-	slots     []*serverCall
-	answers   queue[*serverCall]
-	allowance int
-	buffered  share // of the server's memory
-	receiving int   // calls whose chunks are due
-	backlog   int   // bytes of replies that are not yet on their way
+	slots          []*serverCall
+	calls, streams int // slots in use
+	answers        pool.Queue[*serverCall]
+	transfers      int // large messages that depend on the client
 
+	intake
 	dispatcher
+	replyBudget
+	mover
 }
 
-func newServerConn(s *Server, link link) *serverConn {
-	c := &serverConn{server: s, allowance: min(maxAllowance, s.config.MaxBufferedBytes/128)}
-	c.init(&c.lock, &s.endpoint, link, c)
-	c.handlerClaim = claim{share: &c.handlerShare, amount: 1, granted: c.handlerGranted}
+func newServerConn(s *Server) *serverConn {
+	c := &serverConn{server: s}
+	c.conn = conn{mu: &c.lock, endpoint: &s.endpoint, tally: &c.ownTally, role: c}
+	c.origin = &origin{intercepted: len(s.config.Interceptors) > 0}
+	c.origin.conn.Store(c)
+	c.allowance = s.endpoint.hello.Allowance
+	c.handlers.Granted = c.handlerGranted
+	c.memory.Granted = c.memoryGranted
 	return c
 }
 
-// start, and the three methods of a session, take the lock.
-func (c *serverConn) start() {
+func (c *serverConn) begin(l link.Link, peer wire.Hello) {
+	c.agree(l, c.endpoint.hello, peer)
+	c.start()
 	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.agree(c.peer, c.server.config.MaxCallsPerConnection)
-	c.established()
-	c.started = true
-	if c.aborted {
-		c.fail(errServerClosed)
-	} else if c.draining {
-		c.control.push(frame{kind: frameGoAway})
+	draining := c.draining
+	c.mu.Unlock()
+	if draining {
+		c.drain()
 	}
-	go c.drive()
 }
 
 // drain leaves it to the client to disconnect: only it knows that no request
@@ -89,35 +101,38 @@ func (c *serverConn) start() {
 func (c *serverConn) drain() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.started && !c.draining {
-		c.draining = true
-		c.control.push(frame{kind: frameGoAway})
-		c.send()
-	}
 	c.draining = true
+	if c.started {
+		c.signalLocked(wire.Signal{Kind: wire.KindGoAway})
+		c.sendLocked()
+	}
 }
 
 func (c *serverConn) abort() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.aborted = true; c.started {
-		c.fail(errServerClosed)
-		c.leaveIfDone()
+	c.aborted = true
+	if c.started {
+		c.failLocked(errServerClosed)
+		c.leaveIfDoneLocked()
+	} else if c.err == nil {
+		c.err = errServerClosed
 	}
 }
 
-func (c *serverConn) report() []ConnectionInfo {
+// report brings the server's counters up to date.
+func (c *serverConn) report() (_ ConnectionInfo, open bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.endpoint.counters.add(&c.tally)
+	c.endpoint.counters.add(c.tally)
 	if !c.started || c.err != nil {
-		return nil
+		return ConnectionInfo{}, false
 	}
-	return []ConnectionInfo{c.info}
+	return c.info, true
 }
 
-func (c *serverConn) call(id uint32) *serverCall {
-	if i := slotOf(id); i < len(c.slots) {
+func (c *serverConn) callLocked(id wire.ID) *serverCall {
+	if i := id.Slot(); i < len(c.slots) {
 		if call := c.slots[i]; call != nil && call.state != callFree && call.id == id {
 			return call
 		}
@@ -125,280 +140,222 @@ func (c *serverConn) call(id uint32) *serverCall {
 	return nil
 }
 
-func (c *serverConn) handle(f *frame, body []byte) error {
-	if f.kind == frameCancel {
-		if call := c.call(f.id); call != nil {
-			c.cancel(call, Code(f.short))
-		}
-		return nil
-	}
-	if f.kind != frameMessage && f.kind != frameBegin {
-		return violation("an unexpected frame of kind %d", f.kind)
-	}
-	call, err := c.occupy(f)
-	switch {
-	case err != nil:
-		return err
-	case c.draining:
-		c.refuse(call, Unavailable, errDrained.Error())
-		return nil
-	case f.kind == frameBegin:
-		return c.begin(call, f)
-	}
-	call.Payload = call.storage.resize(int(f.size))
-	copy(call.Payload, body[f.word:])
-	return c.arrived(call, body[:f.word], f)
-}
-
-func (c *serverConn) occupy(f *frame) (*serverCall, error) {
-	if err := f.checkSizes(c.maxMessage); err != nil {
-		return nil, err
-	}
-	i := slotOf(f.id)
-	if i >= c.maxCalls {
-		return nil, violation("slot %d of %d", i, c.maxCalls)
-	}
-	for i >= len(c.slots) {
-		c.slots = append(c.slots, nil)
-	}
-	call := c.slots[i]
-	if call == nil {
-		call = c.newCall()
-		c.slots[i] = call
-	} else if call.state != callFree {
-		return nil, violation("slot %d is in use", i)
-	}
-	call.id, call.state, call.canceled, call.notRun = f.id, callReceiving, OK, false
-	call.Peer = c.info.Remote
-	call.deadline = c.now().add(time.Duration(min(f.wide, uint64(maxTimeout/1000))) * 1000)
-	call.defaultTimeout = f.flags&flagDefaultTimeout != 0
-	c.tally.begun++
-	return call, nil
-}
-
-func (c *serverConn) newCall() *serverCall {
-	call := new(serverCall)
-	call.runAlone = func() { c.runAlone(call) }
-	return call
-}
-
-func (c *serverConn) begin(call *serverCall, f *frame) error {
-	in := newInbound(f)
-	if f.word == 0 {
-		return violation("a request without a method")
-	}
-	if f.flags&flagAsk == 0 {
-		if in.missing > c.allowance {
-			return violation("a request of %d bytes did not ask, with %d allowed", in.missing, c.allowance)
-		}
-		call.charged = in.missing
-		c.allowance -= in.missing
-		c.receive(call, in)
-		return nil
-	}
-	claim := &claim{share: &c.buffered, amount: in.missing}
-	proceed := func() {
-		c.receive(call, in)
-		c.control.push(frame{kind: frameProceed, id: call.id})
-	}
-	claim.granted = func() {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		if call.claim == claim && call.state == callAsking {
-			proceed()
-			c.send()
-		}
-	}
-	if call.claim, call.state = claim, callAsking; c.server.memory.acquire(claim) {
-		proceed()
-	}
-	return nil
-}
-
-func (c *serverConn) receive(call *serverCall, in *inbound) {
-	in.head = make([]byte, in.begin.word)
-	in.body = call.storage.resize(int(in.begin.size))
-	call.in, call.state = in, callReceiving
-	c.receiving++
-	c.expectProgress()
-}
-
-func (c *serverConn) stopReceiving(call *serverCall) {
-	if call.in != nil {
-		call.in.drop()
-		call.in = nil
-		c.receiving--
-	}
-}
-
-func (c *serverConn) incoming(id uint32) *inbound {
-	if call := c.call(id); call != nil {
-		return call.in
-	}
-	return nil
-}
-
-func (c *serverConn) received(in *inbound) error {
-	if in.dropped {
-		return nil
-	}
-	call, head := c.call(in.begin.id), in.head
-	call.Payload = in.body
-	c.stopReceiving(call)
-	return c.arrived(call, head, &in.begin)
-}
-
-// arrived queues a whole request for a handler.
-func (c *serverConn) arrived(call *serverCall, head []byte, f *frame) error {
-	if err := c.server.resolve(&call.invocation, head, int(f.short)); err != nil {
-		return err
-	}
-	c.tally.bytesReceived += uint64(f.size)
-	call.state = callReady
-	c.ready.push(call)
-	return nil
-}
-
-func (c *serverConn) cancel(call *serverCall, code Code) {
+// cancelLocked ends a call that its client has given up.
+func (c *serverConn) cancelLocked(call *serverCall, code Code) {
 	if code != DeadlineExceeded {
 		code = Canceled
 	}
 	call.canceled = code
 	switch call.state {
-	case callAsking, callReceiving:
-		c.refuse(call, code, "")
+	case callReceiving:
+		c.refuseLocked(call, code, "")
 	case callReady:
-		c.ready.deleteFunc(func(other *serverCall) bool { return other == call })
-		c.refuse(call, code, "")
+		c.unqueueLocked(call)
+		c.refuseLocked(call, code, "")
 	case callRunning:
-		call.ctx.cancel(code)
+		call.invocation.ctx.cancel(code)
+		if call.stream != nil {
+			call.stream.cancelLocked(code)
+		}
 	case callSending:
-		call.out.drop()
-		c.control.push(frame{kind: frameAbort, id: call.id})
-		c.vacate(call)
-	case callFree, callAnswered:
+		if call.out.unsent() {
+			c.dropLocked(call.out)
+			c.signalLocked(wire.Signal{Kind: wire.KindAbort, ID: call.id})
+			c.vacateLocked(call)
+		}
+	case callFree, callPlacing, callAnswered:
 	}
 }
 
-// refuse answers a call without running it.
-func (c *serverConn) refuse(call *serverCall, code Code, text string) {
-	c.stopReceiving(call)
+// refuseLocked answers a call without running it.
+func (c *serverConn) refuseLocked(call *serverCall, code Code, text string) {
+	c.stopReceivingLocked(call.in)
 	call.fail(code, text)
-	call.notRun = true
-	c.answer(call)
+	call.replyFlags |= wire.NotRun
+	c.answerLocked(call)
 }
 
-// answer sends or queues the answer that call holds.
-func (c *serverConn) answer(call *serverCall) {
+// answerLocked sends or queues the answer that call holds.
+func (c *serverConn) answerLocked(call *serverCall) {
 	if call.canceled != OK {
 		call.fail(call.canceled, "") // nobody is waiting for more
 	}
-	c.tally.finish(call.code)
+	switch {
+	case call.isStream():
+		c.tally.finishStream(call.code)
+	case call.replyFlags&wire.SendAgain != 0:
+		c.tally.callsBegun--
+	default:
+		c.tally.finishCall(call.code)
+	}
 	if call.code == OK {
-		c.tally.bytesSent += uint64(len(call.reply))
+		c.tally.bytesSent += uint64(call.size)
 	}
-	call.state, call.backlog = callAnswered, len(call.reply)
-	c.backlog += call.backlog
+	if v := call.invocation; v != nil {
+		v.call = nil
+		if v.extra != nil && len(v.extra.after) > 0 {
+			after := v.extra.after
+			call.lend().ended = func() {
+				for _, f := range after {
+					go f()
+				}
+			}
+		}
+	}
+	c.releaseMemoryLocked(&call.reserved)
+	c.chargeReplyLocked(call, call.size)
+	call.state = callAnswered
 	if c.err != nil {
-		c.vacate(call)
-	} else if c.answers.len() > 0 || !c.pack(call) {
-		c.answers.push(call)
-		c.expectProgress()
+		c.vacateLocked(call)
+	} else if c.answers.Len() > 0 || !c.packAnswerLocked(call) {
+		c.answers.Push(call)
 	}
 }
 
-func (c *serverConn) fill() {
-	for c.answers.len() > 0 && c.pack(*c.answers.at(0)) {
-		c.answers.pop()
-		c.progressed()
+// lend returns the call's usage, on which the call itself has a hold.
+func (call *serverCall) lend() *usage {
+	if call.use == nil {
+		call.use = &usage{holds: 1, ended: func() {}}
+	}
+	return call.use
+}
+
+func (c *serverConn) fillLocked() {
+	for c.answers.Len() > 0 && c.packAnswerLocked(*c.answers.At(0)) {
+		c.answers.Pop()
+	}
+	if c.fetches.Len() > 0 {
+		c.readLocked()
+	}
+	if c.rooms.Len() > 0 {
+		c.fillRoomsLocked()
 	}
 }
 
-func (c *serverConn) pack(call *serverCall) bool {
+func (c *serverConn) packAnswerLocked(call *serverCall) bool {
+	if !c.hasRoomLocked() {
+		return false
+	}
 	if call.canceled != OK {
 		call.fail(call.canceled, "")
 	}
-	f := frame{id: call.id, short: uint16(call.code)}
-	if call.notRun {
-		f.flags = flagNotRun
+	m := wire.Message{Kind: wire.KindReply, ID: call.id, Code: uint16(call.code), Flags: call.replyFlags}
+	var out *outbound
+	if len(call.slices) == 0 {
+		out = c.packLocked(&m, call.head, call.reply)
+	} else {
+		out = c.packSlicesLocked(&m, call)
 	}
-	large, packed := c.packMessage(&f, call.replyHead, call.reply)
-	switch {
-	case !packed:
-	case large:
-		call.state = callSending
-		call.out = &outbound{id: call.id, head: call.replyHead, body: call.reply, done: func() { c.vacate(call) }}
-		c.outbounds.push(call.out)
-		c.expectProgress()
-	default:
-		c.vacate(call)
+	if out == nil {
+		c.vacateLocked(call)
+		return true
 	}
-	return packed
+	out.asData = out.asData || call.code != OK
+	out.inPlace, out.use = true, call.use
+	out.done = func() { c.vacateLocked(call) }
+	call.state, call.out = callSending, out
+	c.transfers++
+	c.startLocked(out)
+	return true
 }
 
-// vacate frees a call's slot and its memory.
-func (c *serverConn) vacate(call *serverCall) {
-	if claim := call.claim; claim != nil && !c.server.memory.withdraw(claim) {
-		c.server.memory.release(&c.buffered, claim.amount)
+func (c *serverConn) packSlicesLocked(m *wire.Message, call *serverCall) *outbound {
+	m.Fit(len(call.head), call.size, c.info.PacketSize)
+	c.out = m.Append(c.out)
+	if !m.Whole() {
+		return c.packLargeLocked(m, call.head, call.slices)
 	}
-	wasClogged := c.clogged()
+	c.out = append(c.out, call.head...)
+	for _, part := range call.slices {
+		c.out = append(c.out, part...)
+	}
+	return nil
+}
+
+// vacateLocked frees a call's slot and its memory.
+func (c *serverConn) vacateLocked(call *serverCall) {
+	if call.isStream() {
+		c.streams--
+	} else {
+		c.calls--
+	}
+	if call.out != nil {
+		c.transfers--
+	}
+	if v := call.invocation; v != nil && v.borrowed != nil {
+		v.takeBack()
+	}
 	c.allowance += call.charged
-	c.backlog -= call.backlog
-	call.state, call.claim, call.out, call.charged, call.backlog = callFree, nil, nil, 0, 0
-	call.storage.recycle()
-	call.recycle()
-	if wasClogged && !c.clogged() {
-		c.dispatchLater()
+	c.chargeReplyLocked(call, 0)
+	call.use.release()
+	call.state, call.charged = callFree, 0
+	call.invocation, call.stream = nil, nil
+	call.in, call.out = nil, nil
+	call.reply, call.slices = nil, nil
+	call.use = nil
+}
+
+func (c *serverConn) tickLocked() (underWay, waitsForPeer bool) {
+	c.evictIfStalledLocked()
+	c.admitMoreLocked()
+	waitsForPeer = c.transfers > 0 || c.requests.Len() > 0
+	return len(c.held) > 0, waitsForPeer
+}
+
+func (c *serverConn) trimLocked() {
+	if c.calls+c.streams == 0 {
+		c.slots = nil
+		c.answers.Trim()
+		c.ready.Trim()
+		c.asking.Trim()
+		c.fetches.Trim()
+		c.rooms.Trim()
+		c.requests.Trim()
+		c.held, c.unproven = nil, nil
 	}
 }
 
-// clogged tells whether the client is so far behind with its replies that no
-// more should be made.
-func (c *serverConn) clogged() bool { return c.backlog > 2*c.maxMessage }
-
-func (c *serverConn) waitsForPeer() bool {
-	return c.receiving > 0 || c.answers.len() > 0 || c.outbounds.len() > 0
-}
-
-func (c *serverConn) failed() {
-	c.ready, c.answers = queue[*serverCall]{}, queue[*serverCall]{}
+func (c *serverConn) failedLocked() {
+	c.server.disconnect()
+	c.withdrawLocked()
+	c.answers = pool.Queue[*serverCall]{}
 	for _, call := range c.slots {
 		switch {
 		case call == nil || call.state == callFree:
-		case call.state == callRunning:
-			call.ctx.cancel(Canceled)
-		case call.state < callRunning:
-			c.refuse(call, Unavailable, "")
+		case call.state < callAnswered:
+			c.cancelLocked(call, Canceled)
 		default:
-			c.vacate(call)
+			if call.out != nil {
+				c.dropLocked(call.out)
+			}
+			c.vacateLocked(call)
 		}
 	}
-	if c.claiming && c.server.handlers.withdraw(&c.handlerClaim) {
-		c.claiming = false
-	}
+	go c.release()
 }
 
-// close frees a failed connection, and drops the lock for good.
-func (c *serverConn) close() {
-	if c.watchdog != nil {
-		c.watchdog.Stop()
-	}
-	c.finish(errors.Is(c.err, errPeerClosed) || errors.Is(c.err, errServerClosed))
+// release frees a failed connection, its memory only once the device is done.
+func (c *serverConn) release() {
+	c.closeLink(link.ErrPeerClosed, errServerClosed)
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	for c.requests.Len() > 0 {
+		c.freeRequestLocked(c.requests.Pop())
+	}
 	c.released = true
-	c.leaveIfDone()
+	c.leaveIfDoneLocked()
 }
 
-// leaveIfDone ends the session once the connection is freed and its handlers
-// have returned. Close does not wait for those.
-func (c *serverConn) leaveIfDone() {
+// leaveIfDoneLocked leaves the server once the connection is freed and its
+// handlers have returned. Close does not wait for those.
+func (c *serverConn) leaveIfDoneLocked() {
 	if !c.released {
 		return
 	}
-	c.endpoint.counters.add(&c.tally)
-	if !c.left && (c.running == 0 || c.aborted) {
+	c.endpoint.counters.add(c.tally)
+	if !c.left && (c.calls+c.streams == 0 || c.aborted) {
 		c.left = true
+		c.origin.conn.Store(nil)
 		c.server.leave(c)
 	}
 }

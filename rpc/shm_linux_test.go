@@ -1,50 +1,76 @@
 package rpc_test
 
 import (
-	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
+	"path/filepath"
 	"strings"
 	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/rpc"
+	"github.com/goverbs/goverbs/rpc/internal/link/shm"
 	"github.com/goverbs/goverbs/rpc/internal/suite"
-	"github.com/goverbs/goverbs/shmipc"
 )
 
-var segments atomic.Int32
+var shmNames atomic.Int32
+
+func socketOf(url string) string {
+	return "/dev/shm/goverbs-rpc." + strings.TrimPrefix(url, "shm://") + ".sock"
+}
 
 var overShm = suite.Transport{
 	URL: func(tb testing.TB) string {
-		name := fmt.Sprintf("rpc-test-%d-%d", os.Getpid(), segments.Add(1))
+		url := fmt.Sprintf("shm://test-%d-%d", os.Getpid(), shmNames.Add(1))
 		tb.Cleanup(func() {
-			suite.Eventually(tb, "the segment is removed", func() bool {
-				_, err := shmipc.Inspect("", name)
-				return errors.Is(err, fs.ErrNotExist)
-			})
+			if left, _ := filepath.Glob(socketOf(url) + "*"); len(left) > 0 {
+				tb.Errorf("%q are left", left)
+			}
 		})
-		return "shm://" + name
+		return url
 	},
-	CheckLeaks: checkLeaks,
+	CheckLeaks: checkLeaks, Network: shm.Network{},
 }
+
+func init() { nativeLinks = append(nativeLinks, overShm) }
 
 func TestShm(t *testing.T) { suite.Run(t, overShm) }
 
-func TestShmMessageLargerThanTheSegment(t *testing.T) {
+func TestShmMessageLargerThanTheRings(t *testing.T) {
 	checkLeaks(t)
 	_, c := overShm.Pair(t, rpc.Config{})
-	const direct, chunk, headers = 64 << 10, 256 << 10, len("echo")
-	for _, size := range []int{180, direct - headers, direct - 12, chunk - headers, 2 * chunk} {
-		suite.Echo(t, c, size-1)
-		suite.Echo(t, c, size)
-		suite.Echo(t, c, size+1)
-	}
 	suite.Echo(t, c, 64<<20)
+}
+
+func TestShmTakesManyClients(t *testing.T) {
+	checkLeaks(t)
+	s := overShm.Serve(t, rpc.Config{})
+	for range 300 {
+		suite.Echo(t, overShm.Dial(t, s.URL, rpc.Config{}), 10)
+	}
+}
+
+func TestShmLongNameAndStaleSocket(t *testing.T) {
+	checkLeaks(t)
+	long := overShm.URL(t) + strings.Repeat("x", 170)
+	suite.Echo(t, overShm.Dial(t, overShm.ServeAt(t, long, rpc.Config{}).URL, rpc.Config{}), 10)
+
+	url := overShm.URL(t)
+	check.OK(t, errors.Join(syscall.Mknod(socketOf(url), syscall.S_IFSOCK|0o600, 0), os.WriteFile(socketOf(url)+".lock", nil, 0o600)))
+	suite.Echo(t, overShm.Dial(t, overShm.ServeAt(t, url, rpc.Config{}).URL, rpc.Config{}), 10)
+}
+
+func TestShmListenerEndsWhenItsSocketIsRemoved(t *testing.T) {
+	checkLeaks(t)
+	s := overShm.Serve(t, rpc.Config{})
+	l, err := s.Listen(t.Context(), overShm.URL(t))
+	check.OK(t, errors.Join(err, os.Remove(socketOf(l.URL()))))
+	check.Is(t, l.Wait(), os.ErrNotExist, "was removed")
+	check.OK(t, l.Close())
 }
 
 func TestShmAddresses(t *testing.T) {
@@ -69,20 +95,20 @@ func TestShmSuccessorListensWhileAServerDrains(t *testing.T) {
 	cfg := rpc.Config{Server: rpc.ServerConfig{MaxConnections: 1}}
 	old, c := overShm.Pair(t, cfg)
 	_, err := overShm.TryDial(t, old.URL, rpc.Config{RDMA: rpc.RDMAConfig{ConnectRetries: new(0)}})
-	suite.WantText(t, err, "refused", "max_connections")
+	check.Says(t, err, "refused", "max_connections")
 
 	held := suite.Go(suite.Context(t), c, "hold", nil)
 	old.AwaitHeld(t, 1)
 	done := make(chan error, 1)
 	go func() { done <- old.Shutdown(suite.Context(t)) }()
 	successor, err := rpc.NewServer(cfg)
-	suite.Must(t, err)
+	check.OK(t, err)
 	defer successor.Close()
-	suite.Eventually(t, "the successor listens", func() bool {
+	check.Eventually(t, "the successor listens", func() bool {
 		_, err := successor.Listen(t.Context(), old.URL)
 		return err == nil
 	})
-	suite.Eventually(t, "the successor gets the calls", func() bool {
+	check.Eventually(t, "the successor gets the calls", func() bool {
 		_, err := c.Call(suite.Context(t), "echo", nil, nil)
 		if err != nil && rpc.CodeOf(err) != rpc.Unimplemented {
 			t.Fatal(err)
@@ -90,33 +116,14 @@ func TestShmSuccessorListensWhileAServerDrains(t *testing.T) {
 		return err != nil
 	})
 	old.LetGo()
-	suite.Must(t, errors.Join(held.Wait(), <-done))
-}
-
-func TestShmListenerJoinsAPreparedSegment(t *testing.T) {
-	checkLeaks(t)
-	url := overShm.URL(t)
-	prepared, err := shmipc.Open(t.Context(), strings.TrimPrefix(url, "shm://"),
-		shmipc.Config{Mode: 0o660, Geometry: shmipc.Geometry{Nodes: 4096, Members: 200}})
-	suite.Must(t, err)
-	defer prepared.Close()
-	c := overShm.Dial(t, overShm.ServeAt(t, url, rpc.Config{}).URL, rpc.Config{})
-	suite.Echo(t, c, 10)
-
-	suite.Must(t, prepared.Register(1, func(ctx context.Context, _, _ []byte) (int, error) {
-		_, err := c.Call(ctx, "echo", nil, nil)
-		return 0, err
-	}))
-	if _, err := prepared.Call(t.Context(), 1, nil, nil); !errors.Is(err, shmipc.ErrNested) {
-		t.Errorf("a call under a Bind handler's context gave %v", err)
-	}
+	check.OK(t, errors.Join(held.Wait(), <-done))
 }
 
 func TestShmClientsThatLeaveAtOnceAreForgotten(t *testing.T) {
 	checkLeaks(t)
 	s := overShm.Serve(t, rpc.Config{RDMA: rpc.RDMAConfig{CMEventTimeout: rpc.Duration(time.Hour)}})
 	for range 20 {
-		suite.Must(t, overShm.Dial(t, s.URL, rpc.Config{}).Close())
+		check.OK(t, overShm.Dial(t, s.URL, rpc.Config{}).Close())
 	}
-	suite.Eventually(t, "no connection is left", func() bool { return s.Stats().Connections == 0 })
+	check.Eventually(t, "no connection is left", func() bool { return s.Stats().Connections == 0 })
 }

@@ -3,16 +3,18 @@ package rpc
 import (
 	"context"
 	"encoding/json"
-	"sync"
+
+	"github.com/goverbs/goverbs/rpc/internal/wire"
 )
 
 // A Codec turns values of one type into bytes and back. It must be safe for
 // concurrent use. Package protocodec has one for protocol buffers.
 type Codec[T any] interface {
-	// Marshal encodes value. A codec that knows the size beforehand saves an
-	// allocation by filling and returning buffer(size), which it may call once.
+	// Marshal encodes value. A codec that knows the size beforehand should fill
+	// and return buffer(size), which it may call once.
 	Marshal(value *T, buffer func(size int) []byte) ([]byte, error)
-	// Unmarshal decodes data into value, which is zero. It must not keep data.
+	// Unmarshal decodes data into value, which is zero. It may keep data, unless
+	// the method is [Borrowed].
 	Unmarshal(data []byte, value *T) error
 }
 
@@ -37,19 +39,6 @@ func (jsonCodec[T]) Marshal(value *T, _ func(int) []byte) ([]byte, error) { retu
 
 func (jsonCodec[T]) Unmarshal(data []byte, value *T) error { return json.Unmarshal(data, value) }
 
-// A typedCall keeps the memory of encoded messages from one call to the next.
-type typedCall struct {
-	Call
-	scratch recycled
-	buffer  func(size int) []byte
-}
-
-var typedCallPool = sync.Pool{New: func() any {
-	call := new(typedCall)
-	call.buffer = call.scratch.resize
-	return call
-}}
-
 // Call calls the method on c's server. A nil request stands for the zero value.
 //
 // Besides the errors of [Client.Call], a request that can't be encoded gives
@@ -62,37 +51,29 @@ func (m Method[In, Out]) Call(ctx context.Context, c *Client, in *In) (*Out, err
 // Do is [Method.Call] that also returns the reply's metadata, whether or not
 // the handler failed. [WithMetadata] sets that of the request.
 func (m Method[In, Out]) Do(ctx context.Context, c *Client, in *In) (*Out, Metadata, error) {
-	call, _ := typedCallPool.Get().(*typedCall)
-	defer func() {
-		call.Request, call.Metadata, call.ReplyMetadata = nil, nil, nil
-		call.scratch.recycle()
-		typedCallPool.Put(call)
-	}()
-	request, err := m.Request.Marshal(orZero(in), call.buffer)
+	request, err := m.Request.Marshal(orZero(in), newBuffer)
 	if err != nil {
 		return nil, nil, newError(InvalidArgument, "encoding the request of %s: %w", m.Name, err).unsent()
 	}
-	call.Method, call.Request = m.Name, request
-	if c.invoke != nil {
-		// An interceptor may leave memory of its own there, such as a cache's.
-		defer func() { call.Reply = nil }()
-	}
-	if err := c.Do(ctx, &call.Call); err != nil {
-		return nil, call.ReplyMetadata, err
+	reply, md, err := c.call(ctx, m.Name, request, nil)
+	if err != nil {
+		return nil, md, err
 	}
 	out := new(Out)
-	if err := m.Reply.Unmarshal(call.Reply, out); err != nil {
-		return nil, call.ReplyMetadata, newError(Internal, "decoding the reply of %s: %w", m.Name, err)
+	if err := m.Reply.Unmarshal(reply, out); err != nil {
+		return nil, md, newError(Internal, "decoding the reply of %s: %w", m.Name, err)
 	}
-	return out, call.ReplyMetadata, nil
+	return out, md, nil
 }
+
+func newBuffer(size int) []byte { return make([]byte, size) }
 
 // Handle registers the method's handler, as [Server.Handle] does. The handler
 // owns in, and finds the metadata with [RequestOf]. A request that can't be
 // decoded fails with InvalidArgument, and never reaches it.
-func (m Method[In, Out]) Handle(s *Server, handler func(ctx context.Context, in *In) (*Out, error)) {
+func (m Method[In, Out]) Handle(s *Server, handler func(ctx context.Context, in *In) (*Out, error), options ...HandlerOption) {
 	if handler == nil || m.Request == nil || m.Reply == nil {
-		panic("rpc: the handler or a codec of " + printable(m.Name) + " is nil")
+		panic("rpc: the handler or a codec of " + wire.Printable(m.Name) + " is nil")
 	}
 	s.Handle(m.Name, func(ctx context.Context, req *Request) ([]byte, error) {
 		in := new(In)
@@ -108,14 +89,13 @@ func (m Method[In, Out]) Handle(s *Server, handler func(ctx context.Context, in 
 			return nil, Errorf(Internal, "encoding the reply of %s: %w", m.Name, err)
 		}
 		return reply, nil
-	})
+	}, options...)
 }
 
 type requestKey struct{}
 
-// RequestOf returns the call that a handler given to [Method.Handle] is
-// serving, for its metadata and peer. For any other context it returns nil.
-// The request is reused once the handler has returned.
+// RequestOf returns the call that the handler of a [Method] or a [StreamMethod]
+// is serving, for its metadata and peer. For any other context it returns nil.
 func RequestOf(ctx context.Context) *Request {
 	req, _ := ctx.Value(requestKey{}).(*Request)
 	return req

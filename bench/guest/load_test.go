@@ -112,7 +112,8 @@ func callFromGoroutines(load rpcload.Load, echo func(request, reply *[]byte) err
 		callers.Go(func() {
 			reply := make([]byte, load.Size)
 			for before := time.Since(start); errs[i] == nil && before < load.Duration; {
-				if errs[i] = echo(&request, &reply); errs[i] == nil && len(reply) != load.Size {
+				errs[i] = echo(&request, &reply)
+				if errs[i] == nil && len(reply) != load.Size {
 					errs[i] = fmt.Errorf("a reply of %d bytes", len(reply))
 				}
 				now := time.Since(start)

@@ -22,6 +22,11 @@ func Method[In, Out any, PIn Message[In], POut Message[Out]](name string) rpc.Me
 	return rpc.Method[In, Out]{Name: name, Request: codec[In, PIn]{}, Reply: codec[Out, POut]{}}
 }
 
+// Stream is [Method] for a stream.
+func Stream[In, Out any, PIn Message[In], POut Message[Out]](name string) rpc.StreamMethod[In, Out] {
+	return rpc.StreamMethod[In, Out](Method[In, Out, PIn, POut](name))
+}
+
 type codec[T any, P Message[T]] struct{}
 
 func (codec[T, P]) Marshal(value *T, buffer func(size int) []byte) ([]byte, error) {

@@ -53,7 +53,8 @@ func TestCodecFillsTheBufferAndKeepsNothing(t *testing.T) {
 		t.Error("a message that is cut short was decoded")
 	}
 	err = codec.Unmarshal(data, &got)
-	if clear(data); err != nil || !bytes.Equal(got.GetValue(), want) {
+	clear(data)
+	if err != nil || !bytes.Equal(got.GetValue(), want) {
 		t.Errorf("the message changed with the data that it came from: %v", err)
 	}
 }

@@ -6,13 +6,14 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/rpc/internal/suite"
 	"github.com/goverbs/goverbs/testenv"
 )
 
 func TestBlockStoreExample(t *testing.T) {
 	program, image := testenv.Build(t, "../../../examples/blockstore"), filepath.Join(t.TempDir(), "disk.img")
-	suite.Must(t, os.WriteFile(image, make([]byte, 2<<20), 0o600))
+	check.OK(t, os.WriteFile(image, make([]byte, 2<<20), 0o600))
 	server, url := startServer(t, testenv.Command{Path: program, Args: []string{"serve", "rdma://localhost:0", image}})
 	data := string(suite.Pattern(1<<20+4<<10, 0)) // the largest call, and then the smallest
 	testenv.Run(t, testenv.Command{Path: program, Args: []string{"write", url, "3"}, Stdin: strings.NewReader(data)})

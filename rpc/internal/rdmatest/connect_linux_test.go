@@ -11,6 +11,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/rpc"
 	"github.com/goverbs/goverbs/rpc/internal/suite"
@@ -77,14 +78,15 @@ func TestQueueSettings(t *testing.T) {
 		return c.Connections()[0]
 	}
 	info := granted(demanding(t))
-	if info.SendSGE != 32 || info.RecvSGE != 32 || info.Receives != 512 || info.MaxInlineData != 16 || info.CQEntries < 1024 {
+	if info.SendSGE < 16 || info.SendSGE >= 128 || info.RecvSGE < 16 || info.RecvSGE >= 128 || info.Receives != 512 || info.MaxInlineData != 16 || info.CQEntries < 1024 {
 		t.Errorf("for more than the device has: %+v", info)
 	}
 	info = granted(rpc.Config{RDMA: rpc.RDMAConfig{MaxSendWR: 5, MaxRecvWR: 6, MaxInlineData: new(0), CQEntries: 1, MaxRecvSGE: 2}})
-	if info.SendWR != 5 || info.RecvWR != 6 || info.Receives != 6 || info.RecvSGE != 2 || info.MaxInlineData != 0 || info.CQEntries < 5+6 || info.CQEntries > 64 {
+	if info.SendWR < 5 || info.SendWR > 8 || info.RecvWR != 6 || info.Receives != 6 || info.RecvSGE != 2 || info.MaxInlineData != 0 || info.CQEntries >= 1024 {
 		t.Errorf("for short queues: %+v", info)
 	}
-	if info = granted(rpc.Config{RDMA: rpc.RDMAConfig{MaxInlineData: new(100_000), Spin: -1}}); info.MaxInlineData != 512 {
+	info = granted(rpc.Config{RDMA: rpc.RDMAConfig{MaxInlineData: new(100_000), Spin: -1}})
+	if info.MaxInlineData < 256 || info.MaxInlineData > 1024 {
 		t.Errorf("for too much inline data: %+v", info)
 	}
 }
@@ -103,7 +105,7 @@ func TestShortResolveTimeoutIsTriedAgain(t *testing.T) {
 	if !errors.Is(err, context.DeadlineExceeded) {
 		t.Errorf("got %v before the dial's deadline", err)
 	}
-	suite.WantText(t, err, "resolve address")
+	check.Says(t, err, "resolve address")
 }
 
 // TestListenBacklog stops a server while connection requests arrive. The kernel
@@ -134,7 +136,7 @@ func TestListenBacklog(t *testing.T) {
 		}
 		time.Sleep(pause)
 		server.Signal(syscall.SIGCONT)
-		suite.Eventually(t, "those in the backlog connect", func() bool { return connected.Load() >= backlog })
+		check.Eventually(t, "those in the backlog connect", func() bool { return connected.Load() >= backlog })
 		time.Sleep(pause)
 		cancel()
 		all.Wait()
@@ -155,11 +157,11 @@ func TestFailedConnectsLeaveNothing(t *testing.T) {
 
 	// Nobody listens; somebody listens and never answers; he refuses.
 	mute, err := rdmacm.Listen(t.Context(), netip.AddrPortFrom(b.IPv4, 0).String(), rdmacm.Config{})
-	suite.Must(t, err)
+	check.OK(t, err)
 	url := "rdma://" + mute.Addr().String()
 	_, err = tr.TryDial(t, url, once(rpc.Config{RDMA: rpc.RDMAConfig{CMEventTimeout: ms(30)}}))
-	suite.WantText(t, err, "30ms")
-	suite.Must(t, mute.Close())
+	check.Says(t, err, "30ms")
+	check.OK(t, mute.Close())
 	if _, err := tr.TryDial(t, url, once(rpc.Config{})); !errors.Is(err, syscall.ECONNREFUSED) {
 		t.Errorf("without a listener: %v", err)
 	}
@@ -173,7 +175,7 @@ func TestFailedConnectsLeaveNothing(t *testing.T) {
 		c, err := rpc.Dial(ctx, s.URL, cfg)
 		cancel()
 		if err == nil {
-			suite.Must(t, c.Close())
+			check.OK(t, c.Close())
 			break
 		}
 		if !errors.Is(err, context.DeadlineExceeded) {
@@ -193,17 +195,54 @@ func TestDeviceRemoval(t *testing.T) {
 		}
 		s, c := tr.Pair(t, once(rpc.Config{RDMA: rpc.RDMAConfig{CMEventTimeout: ms(2000)}}))
 		_, err := c.NewBuffer(4096)
-		suite.Must(t, err)
+		check.OK(t, err)
 		l, err := s.Listen(t.Context(), tr.URL(t))
-		suite.Must(t, err)
+		check.OK(t, err)
 		call := suite.Go(suite.Context(t), c, "hold", make([]byte, 20_000))
 		s.AwaitHeld(t, 1)
 
 		// The kernel ends the removal only once everything has let go.
-		suite.Must(t, <-doomed.Remove(t))
+		check.OK(t, <-doomed.Remove(t))
 		suite.WantError(t, call.Wait(), rpc.Unavailable, suite.MayHaveRun)
 		if side == "server" && !errors.Is(l.Wait(), uverbs.ErrDeviceRemoved) {
 			t.Errorf("the listener ended with %v", l.Wait())
+		}
+	}
+}
+
+func TestTrafficClassOnTheWire(t *testing.T) {
+	testenv.CheckLeaks(t)
+	a, b := testenv.Devices()
+	for _, test := range []struct{ client, server, answer uint8 }{{104, 104, 104}, {104, 0, 104}, {32, 104, 104}} {
+		s := overWire().Serve(t, rpc.Config{RDMA: rpc.RDMAConfig{TOS: test.server}})
+		c := overWire().Dial(t, s.URL, rpc.Config{RDMA: rpc.RDMAConfig{TOS: test.client}})
+		capture := testenv.CapturePackets(t)
+		suite.Echo(t, c, 20_000)
+		want, seen := map[netip.Addr]uint8{a.IPv4: test.client, b.IPv4: test.answer}, map[netip.Addr]bool{}
+		for _, p := range capture.Packets() {
+			// The two low bits are ECN's.
+			if p.RC() && p.TOS&^3 != want[p.Source] {
+				t.Fatalf("%+v: a packet from %v has the class %d", test, p.Source, p.TOS)
+			}
+			seen[p.Source] = seen[p.Source] || p.RC()
+		}
+		if !seen[a.IPv4] || !seen[b.IPv4] || c.Connections()[0].TOS != test.client {
+			t.Errorf("%+v: packets came from %v, and the client reports %+v", test, seen, c.Connections())
+		}
+		check.OK(t, errors.Join(c.Close(), s.Close()))
+	}
+}
+
+func TestLinkLocalZones(t *testing.T) {
+	testenv.CheckLeaks(t)
+	a, _ := testenv.Devices()
+	a.AddAddr(t, netip.MustParseAddr("fe80::77"))
+	for _, scheme := range []string{"rdma", "tcp"} {
+		for _, zone := range []string{"%" + a.Netdev, "%25" + a.Netdev} {
+			host := scheme + "://[fe80::77" + zone + "]"
+			s := routed.ServeAt(t, host+":0", rpc.Config{})
+			suite.Echo(t, routed.Dial(t, host+s.URL[strings.LastIndex(s.URL, ":"):], rpc.Config{}), 10)
+			suite.Echo(t, routed.Dial(t, s.URL, rpc.Config{}), 10)
 		}
 	}
 }

@@ -13,6 +13,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/rpc"
 	"github.com/goverbs/goverbs/rpc/internal/suite"
 	"github.com/goverbs/goverbs/testenv"
@@ -50,7 +51,7 @@ func echoOverBadPath(t *testing.T, size int) {
 			if n := c.Stats().Connects; n != 1 {
 				t.Errorf("%d connections were needed", n)
 			}
-			suite.Must(t, c.Close())
+			check.OK(t, c.Close())
 		}
 	}
 }
@@ -68,8 +69,8 @@ func TestStoppedServer(t *testing.T) {
 	// Its device goes on acknowledging, so only the keepalive can tell.
 	server.Signal(syscall.SIGSTOP)
 	suite.WantError(t, call.Wait(), rpc.Unavailable, suite.MayHaveRun)
-	suite.WantText(t, call.Wait(), "silent")
-	suite.Eventually(t, "the idle client notices", func() bool { return idle.Stats().ConnectionFailures > 0 })
+	check.Says(t, call.Wait(), "silent")
+	check.Eventually(t, "the idle client notices", func() bool { return idle.Stats().ConnectionFailures > 0 })
 	server.Signal(syscall.SIGCONT)
 	suite.Echo(t, idle, 1)
 	suite.Echo(t, busy, 1)
@@ -78,7 +79,8 @@ func TestStoppedServer(t *testing.T) {
 func TestACKTimeout(t *testing.T) {
 	testenv.CheckLeaks(t)
 	var cfg rpc.Config
-	cfg.RDMA.ACKTimeout, cfg.Client.KeepaliveTimeout, cfg.Server.KeepaliveTimeout = ms(8), ms(3_600_000), ms(3_600_000)
+	cfg.RDMA.ACKTimeout = ms(8)
+	cfg.Client.KeepaliveTimeout, cfg.Server.KeepaliveTimeout = ms(3_600_000), ms(3_600_000)
 	_, c := overWire().Pair(t, cfg)
 	testenv.Impair(t, testenv.Faults{LossPercent: 100})
 	if _, err := c.Call(suite.Context(t), "echo", nil, nil); !errors.Is(err, work.RetryExceeded) {
@@ -169,7 +171,7 @@ func runFaults(t *testing.T, calls, count int) {
 	a.job.Config.Client.Source = from.IPv4.String()
 	a.job.Config.RDMA = rpc.RDMAConfig{ACKTimeout: ms(8), CMEventTimeout: ms(400), ConnectRetries: new(100), ConnectRetryInterval: ms(2)}
 	ledger, err := suite.OpenLedger(a.job.Ledger)
-	suite.Must(t, err)
+	check.OK(t, err)
 	defer ledger.Close()
 
 	// A host that starves the guest lets no handshake finish in time.
@@ -185,7 +187,7 @@ func runFaults(t *testing.T, calls, count int) {
 	progress := func() {
 		for goal := ledger.Succeeded() + calls/count; ledger.Succeeded() < goal; time.Sleep(2 * time.Millisecond) {
 			before := ledger.Succeeded()
-			suite.Eventually(t, "calls succeed again", func() bool { return ledger.Succeeded() > before || !ledger.Calm() })
+			check.Eventually(t, "calls succeed again", func() bool { return ledger.Succeeded() > before || !ledger.Calm() })
 		}
 	}
 	var longest time.Duration
@@ -209,7 +211,8 @@ func runFaults(t *testing.T, calls, count int) {
 		slips += strings.Count(p.Stderr(), "other bytes than were offered")
 	}
 	t.Logf("checksums caught %d Reads", slips)
-	if t.Logf("%d faults, the longest of %v, and %d packets dropped", count, longest.Round(time.Millisecond), loss.Dropped()); loss.Dropped() == 0 {
+	t.Logf("%d faults, the longest of %v, and %d packets dropped", count, longest.Round(time.Millisecond), loss.Dropped())
+	if loss.Dropped() == 0 {
 		t.Error("nothing was lost")
 	}
 }

@@ -17,8 +17,10 @@ import (
 
 	"go.uber.org/goleak"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/internal/tool/rpcload"
 	"github.com/goverbs/goverbs/rpc"
+	"github.com/goverbs/goverbs/rpc/internal/link/rdma"
 	"github.com/goverbs/goverbs/rpc/internal/suite"
 	"github.com/goverbs/goverbs/testenv"
 )
@@ -33,7 +35,7 @@ func between(client, server netip.Addr) suite.Transport {
 		URL:        func(testing.TB) string { return urlAt(server) },
 		Configure:  func(cfg *rpc.Config) { cfg.Client.Source = client.String() },
 		CheckLeaks: testenv.CheckLeaks,
-		Packets:    true, Reads: true, Emulated: true,
+		Network:    rdma.Network{}, Bulk: true, RDMA: true, Emulated: true,
 	}
 }
 
@@ -44,37 +46,63 @@ func overWire() suite.Transport {
 
 func ms(n int) rpc.Duration { return rpc.Duration(time.Duration(n) * time.Millisecond) }
 
-// TestSuite also shows that none of its loads, at any depth, outruns the
-// receives that are posted.
 func TestSuite(t *testing.T) {
-	a, b := testenv.Devices()
-	rnr := func() (n uint64) {
-		for _, d := range []testenv.Device{a, b} {
-			n += d.Counter(t, "send_rnr_err") + d.Counter(t, "rcvd_rnr_err")
-		}
-		return n
-	}
-	before := rnr()
 	testenv.CheckLeaks(t)
 	tr := overWire()
 	tr.CheckLeaks = func(testing.TB) {} // once for all, since it is slow here
 	suite.Run(t, tr)
-	t.Run("Deep", func(t *testing.T) {
-		cfg := suite.Both(rpc.EndpointConfig{Receives: 4, MetadataBlockSize: 1024})
-		s, c := overWire().Pair(t, cfg)
-		var calls []*rpc.Call
-		for range 1500 {
-			calls = append(calls, suite.Go(context.Background(), c, "echo", make([]byte, 64)))
-		}
-		for _, call := range calls {
-			suite.Must(t, call.Wait())
-		}
-		if c.Stats().CreditStalls+s.Stats().CreditStalls == 0 {
-			t.Error("the credits never ran out")
-		}
-	})
-	if n := rnr() - before; n > 0 {
+}
+
+// TestOneConnectionNeverOutrunsTheReceives leaves the device's retries to
+// the case of many senders.
+func TestOneConnectionNeverOutrunsTheReceives(t *testing.T) {
+	testenv.CheckLeaks(t)
+	before := notReady(t)
+	s, c := overWire().Pair(t, suite.Both(rpc.EndpointConfig{Receives: 4, MetadataBlockSize: 1024}))
+	burst(t, 1500, c)
+	if c.Stats().CreditStalls+s.Stats().CreditStalls == 0 {
+		t.Error("the credits never ran out")
+	}
+	if n := notReady(t) - before; n > 0 {
 		t.Errorf("the devices counted %d RNR errors", n)
+	}
+}
+
+func TestRunningOutOfSharedReceivesFailsNobody(t *testing.T) {
+	testenv.CheckLeaks(t)
+	cfg := rpc.Config{RDMA: rpc.RDMAConfig{MaxRecvWR: 4}}
+	cfg.Server.MetadataBlockSize = 256
+	s := overWire().Serve(t, cfg)
+	var clients []*rpc.Client
+	for range 8 {
+		clients = append(clients, overWire().Dial(t, s.URL, rpc.Config{}))
+	}
+	before := notReady(t)
+	check.Eventually(t, "a Send has found no receive", func() bool {
+		burst(t, 400, clients...)
+		return notReady(t) > before
+	})
+	if n := s.Stats().ConnectionFailures; n > 0 {
+		t.Errorf("%d connections failed", n)
+	}
+}
+
+// notReady counts the Sends that found no receive.
+func notReady(t *testing.T) (n uint64) {
+	a, b := testenv.Devices()
+	for _, d := range []testenv.Device{a, b} {
+		n += d.Counter(t, "send_rnr_err") + d.Counter(t, "rcvd_rnr_err")
+	}
+	return n
+}
+
+func burst(t *testing.T, n int, clients ...*rpc.Client) {
+	var calls []*rpc.Call
+	for i := range n {
+		calls = append(calls, suite.Go(context.Background(), clients[i%len(clients)], "echo", make([]byte, 64)))
+	}
+	for _, call := range calls {
+		check.OK(t, call.Wait())
 	}
 }
 
@@ -88,7 +116,7 @@ type job struct {
 
 func (j job) command(t testing.TB, role testenv.Role) testenv.Command {
 	text, err := json.Marshal(j)
-	suite.Must(t, err)
+	check.OK(t, err)
 	return testenv.Command{Role: role, Args: []string{string(text)}}
 }
 
@@ -169,7 +197,7 @@ var clientRole = newRole("client", func(ctx context.Context, j job, ledger *suit
 		if reply, err = c.Call(ctx, "echo", request, nil); err == nil && !bytes.Equal(reply, request) {
 			err = errors.New("a wrong reply")
 		}
-		fmt.Println("reads:", c.Stats().Reads, "stalls:", c.Stats().PoolStalls)
+		fmt.Println("stalls:", c.Stats().PoolStalls)
 	}
 	return errors.Join(err, c.Close(), holdsNothing(c.Stats()))
 })

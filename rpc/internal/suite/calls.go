@@ -14,7 +14,9 @@ import (
 	"testing"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/rpc"
+	"github.com/goverbs/goverbs/rpc/internal/race"
 )
 
 var callTests = []test{
@@ -35,11 +37,13 @@ var callTests = []test{
 	{"SlowHandler", testSlowHandler},
 	{"Buffer", testBuffer},
 	{"Stats", testStats},
-	{"NoAllocation", testNoAllocation},
+	{"Allocations", testAllocations},
+	{"GoStartsNoGoroutines", testGoStartsNoGoroutines},
 }
 
 func testSizes(t *testing.T, tr Transport) {
-	const metadataBlock, dataBlock, headers = 1024, 8192, 4 + 24 + len("echo")
+	const metadataBlock, dataBlock = 1024, 8192
+	const headers = 24 + len("echo")
 	_, c := tr.Pair(t, Both(rpc.EndpointConfig{MetadataBlockSize: metadataBlock, DataBlockSize: dataBlock}))
 	for _, size := range []int{1, metadataBlock - headers, metadataBlock - headers + 4, metadataBlock, dataBlock, 256 << 10} {
 		Echo(t, c, size-1)
@@ -61,7 +65,7 @@ func testMaximumSize(t *testing.T, tr Transport) {
 		_, c := tr.Pair(t, cfg)
 		_, err := c.Call(Context(t), "echo", make([]byte, limit+1), nil)
 		WantError(t, err, rpc.ResourceExhausted, NotSent)
-		WantText(t, err, "100001", "100000")
+		check.Says(t, err, "100001", "100000")
 		_, err = c.Call(Context(t), "fetch", make([]byte, 98), nil)
 		WantError(t, err, rpc.ResourceExhausted, MayHaveRun)
 		Echo(t, c, limit)
@@ -83,7 +87,7 @@ func testReplyMemory(t *testing.T, tr Transport) {
 		for _, room := range []int{2*size - 1, 2 * size} {
 			memory := make([]byte, 1, room)
 			reply, err := c.Call(Context(t), "double", request, memory)
-			Must(t, err)
+			check.OK(t, err)
 			if !bytes.Equal(reply, slices.Concat(request, request)) || (&reply[0] == &memory[0]) != (room == 2*size) {
 				t.Errorf("a reply of %d bytes, given room for %d, is wrong or in the wrong memory", 2*size, room)
 			}
@@ -184,7 +188,7 @@ func testErrors(t *testing.T, tr Transport) {
 	}
 	_, err := c.Call(Context(t), "absent", nil, nil)
 	WantError(t, err, rpc.Unimplemented, MayHaveRun)
-	WantText(t, err, `"absent"`)
+	check.Says(t, err, `"absent"`)
 }
 
 // A Log collects what is logged.
@@ -214,7 +218,7 @@ func warm(t *testing.T, c *rpc.Client, method string) {
 	ctx := Context(t)
 	for range 40 {
 		_, err := c.Call(ctx, method, nil, nil)
-		Must(t, err)
+		check.OK(t, err)
 	}
 }
 
@@ -239,7 +243,7 @@ func testPanic(t *testing.T, tr Transport) {
 		WantError(t, err, rpc.Internal, MayHaveRun)
 	}
 	s.LetGo()
-	Must(t, bystander.Wait())
+	check.OK(t, bystander.Wait())
 	if n := s.Stats().Panics; n != 4 || !log.Has("out of cheese") {
 		t.Errorf("%d panics were counted, want 4; logged: %v", n, log.Has("out of cheese"))
 	}
@@ -248,7 +252,8 @@ func testPanic(t *testing.T, tr Transport) {
 func testMetadata(t *testing.T, tr Transport) {
 	s, c := tr.Pair(t, rpc.Config{})
 	s.Handle("mirror", func(_ context.Context, req *rpc.Request) ([]byte, error) {
-		if req.ReplyMetadata = req.Metadata; req.Metadata.Get("fail") != "" || req.Peer == "" {
+		req.ReplyMetadata = req.Metadata
+		if req.Metadata.Get("fail") != "" || req.Peer == "" {
 			return nil, rpc.Errorf(rpc.Aborted, "as asked")
 		}
 		return req.Payload, nil
@@ -295,9 +300,9 @@ func testInterceptors(t *testing.T, tr Transport) {
 	}
 	_, c := tr.Pair(t, cfg)
 	reply, err := c.Call(Context(t), "echo", nil, nil)
-	Must(t, err)
+	check.OK(t, err)
 	call := Go(Context(t), c, "echo", nil)
-	Must(t, call.Wait())
+	check.OK(t, call.Wait())
 	if string(reply) != "abAB" || string(call.Reply) != "abAB" {
 		t.Errorf("Call gave %q and Go %q, want abAB", reply, call.Reply)
 	}
@@ -340,7 +345,7 @@ func testDeadline(t *testing.T, tr Transport) {
 	ctx, cancel := context.WithTimeout(context.Background(), time.Hour)
 	defer cancel()
 	_, err := c.Call(ctx, "deadline", nil, nil)
-	Must(t, err)
+	check.OK(t, err)
 
 	timeOut(t, s, func(timeout time.Duration) error {
 		ctx, cancel := context.WithTimeout(context.Background(), timeout)
@@ -402,7 +407,7 @@ func testCancelCause(t *testing.T, tr Transport) {
 	WantError(t, other, rpc.InvalidArgument, NotSent)
 	cancel(other)
 	WantError(t, call.Wait(), rpc.Canceled, MayHaveRun)
-	WantText(t, call.Wait(), "a method's name")
+	check.Says(t, call.Wait(), "a method's name")
 }
 
 func testClientTimeout(t *testing.T, tr Transport) {
@@ -423,7 +428,7 @@ func outlast(t *testing.T, s *Server, c *rpc.Client) {
 	call := Go(Context(t), c, "hold", nil)
 	time.Sleep(150 * time.Millisecond)
 	s.LetGo()
-	Must(t, call.Wait())
+	check.OK(t, call.Wait())
 }
 
 func testServerTimeout(t *testing.T, tr Transport) {
@@ -468,7 +473,7 @@ func testBuffer(t *testing.T, tr Transport) {
 	_, c := tr.Pair(t, rpc.Config{})
 	const size = 300_000
 	buffer, err := c.NewBuffer(2*size + 2)
-	Must(t, err)
+	check.OK(t, err)
 	request, room := buffer.Bytes()[1:size+1], buffer.Bytes()[size+1:]
 	for _, n := range []int{size, 10} {
 		copy(request, Pattern(n, 0))
@@ -480,8 +485,8 @@ func testBuffer(t *testing.T, tr Transport) {
 	if n := c.Stats().DataPoolBytes; n != 0 {
 		t.Errorf("the client took %d bytes of its data pool to copy through", n)
 	}
-	Must(t, buffer.Wait(Context(t)))
-	Must(t, errors.Join(buffer.Close(), buffer.Close()))
+	check.OK(t, buffer.Wait(Context(t)))
+	check.OK(t, errors.Join(buffer.Close(), buffer.Close()))
 	if reply, err := c.Call(Context(t), "echo", request, nil); err != nil || !bytes.Equal(reply, request) {
 		t.Errorf("a closed Buffer does not serve as plain memory: %v", err)
 	}
@@ -489,7 +494,7 @@ func testBuffer(t *testing.T, tr Transport) {
 		t.Error("an empty Buffer was made")
 	}
 	_, err = c.NewBuffer(size) // for Close to free
-	Must(t, err)
+	check.OK(t, err)
 }
 
 func testStats(t *testing.T, tr Transport) {
@@ -501,7 +506,7 @@ func testStats(t *testing.T, tr Transport) {
 	s.AwaitHeld(t, 1)
 	want := [...]int{3, 1, 1, 20_100, 20_100, 1}
 	for _, stats := range []func() rpc.Stats{c.Stats, s.Stats} {
-		Eventually(t, fmt.Sprint("the counters are ", want), func() bool {
+		check.Eventually(t, fmt.Sprint("the counters are ", want), func() bool {
 			s := stats()
 			return want == [...]int{int(s.Calls), int(s.Errors), s.InFlight, int(s.BytesSent), int(s.BytesReceived), s.Connections}
 		})
@@ -511,24 +516,40 @@ func testStats(t *testing.T, tr Transport) {
 	}
 }
 
-func testNoAllocation(t *testing.T, tr Transport) {
+func testAllocations(t *testing.T, tr Transport) {
+	if race.Enabled {
+		t.Skip("the detector poisons borrowed memory, and makes sync.Pool drop things")
+	}
 	_, c := tr.Pair(t, rpc.Config{})
-	request, reply := make([]byte, 64), make([]byte, 64)
-	call := &rpc.Call{Method: "echo", Request: request, Reply: reply}
+	request, reply := make([]byte, 100), make([]byte, 100)
 	ctx := Context(t)
-	for name, once := range map[string]func() error{
-		"Call": func() error {
-			_, err := c.Call(context.Background(), "echo", request, reply)
-			return err
-		},
-		"Do with a deadline": func() error { return c.Do(ctx, call) },
-	} {
-		if name == "Call" && raceDetector {
-			continue // under it, sync.Pool drops things on purpose
-		}
-		warm(t, c, "echo")
-		if n := testing.AllocsPerRun(tr.load(1000), func() { Must(t, once()) }); n != 0 {
-			t.Errorf("%s: %v allocations for a call, in client and server together", name, n)
+	for method, want := range map[string]float64{"borrow": 0, "echo": 2} {
+		call := &rpc.Call{Method: method, Request: request, Reply: reply}
+		for name, once := range map[string]func() error{
+			"Call": func() error {
+				_, err := c.Call(context.Background(), method, request, reply)
+				return err
+			},
+			"Do with a deadline": func() error { return c.Do(ctx, call) },
+		} {
+			warm(t, c, method)
+			if n := testing.AllocsPerRun(tr.load(1000), func() { check.OK(t, once()) }); n > want {
+				t.Errorf("%s of %s: %v allocations in client and server together, want %v", name, method, n, want)
+			}
 		}
 	}
+}
+
+func testGoStartsNoGoroutines(t *testing.T, tr Transport) {
+	s, c := tr.Pair(t, rpc.Config{Server: rpc.ServerConfig{MaxHandlers: 1}})
+	before := runtime.NumGoroutine()
+	var calls []*rpc.Call
+	for range 200 {
+		calls = append(calls, Go(Context(t), c, "hold", nil))
+	}
+	check.Eventually(t, "the server has the calls", func() bool { return s.Stats().InFlight == len(calls) })
+	if more := runtime.NumGoroutine() - before; more > 20 {
+		t.Errorf("%d calls in flight took %d goroutines", len(calls), more)
+	}
+	letGo(t, s, calls)
 }

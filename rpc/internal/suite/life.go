@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/rpc"
 )
 
@@ -17,6 +18,7 @@ var lifeTests = []test{
 	{"CloseUnderLoad", testCloseUnderLoad},
 	{"NoServer", testNoServer},
 	{"Reconnect", testReconnect},
+	{"ClientBeforeServer", testClientBeforeServer},
 	{"Shutdown", testShutdown},
 	{"ShutdownDeadline", testShutdownDeadline},
 	{"MaxCalls", testMaxCalls},
@@ -27,7 +29,7 @@ func testClientClose(t *testing.T, tr Transport) {
 	s, c := tr.Pair(t, rpc.Config{})
 	call := Go(Context(t), c, "hold", nil)
 	s.AwaitHeld(t, 1)
-	Must(t, c.Close())
+	check.OK(t, c.Close())
 	_, later := c.Call(Context(t), "echo", nil, nil)
 	_, buffer := c.NewBuffer(1)
 	WantError(t, call.Wait(), rpc.Canceled, MayHaveRun)
@@ -38,7 +40,7 @@ func testClientClose(t *testing.T, tr Transport) {
 		}
 	}
 	wantEnded(t, s, context.Canceled)
-	Must(t, s.Close())
+	check.OK(t, s.Close())
 	if _, err := s.Listen(Context(t), tr.URL(t)); !errors.Is(err, net.ErrClosed) {
 		t.Errorf("Listen after Close gave %v", err)
 	}
@@ -68,23 +70,23 @@ func testCloseUnderLoad(t *testing.T, tr Transport) {
 				}
 			})
 		}
-		Eventually(t, "calls are flowing", func() bool { return c.Stats().Calls > 5 })
+		check.Eventually(t, "calls are flowing", func() bool { return c.Stats().Calls > 5 })
 		if round%2 == 0 {
-			Must(t, s.Close())
+			check.OK(t, s.Close())
 		} else {
-			Must(t, c.Close())
+			check.OK(t, c.Close())
 		}
 		callers.Wait()
-		Must(t, ctx.Err())
+		check.OK(t, ctx.Err())
 	}
 }
 
 func testNoServer(t *testing.T, tr Transport) {
 	s := tr.Serve(t, rpc.Config{})
-	Must(t, s.Close())
+	check.OK(t, s.Close())
 	cfg := rpc.Config{RDMA: rpc.RDMAConfig{ConnectRetries: new(0)}}
 	_, err := tr.TryDial(t, s.URL, cfg)
-	WantText(t, err, s.URL)
+	check.Says(t, err, s.URL)
 }
 
 func testReconnect(t *testing.T, tr Transport) {
@@ -92,14 +94,14 @@ func testReconnect(t *testing.T, tr Transport) {
 	s, c := tr.Pair(t, cfg)
 	impatient := tr.Dial(t, s.URL, rpc.Config{RDMA: rpc.RDMAConfig{ConnectRetries: new(0), ConnectRetryInterval: ms(1)}})
 	buffer, err := c.NewBuffer(100_000)
-	Must(t, err)
+	check.OK(t, err)
 	copy(buffer.Bytes(), Pattern(100_000, 0))
 
 	lost := Go(Context(t), c, "hold", nil)
 	s.AwaitHeld(t, 1)
-	Must(t, s.Close())
+	check.OK(t, s.Close())
 	WantError(t, lost.Wait(), rpc.Unavailable, MayHaveRun)
-	Eventually(t, "a call fails as not sent", func() bool {
+	check.Eventually(t, "a call fails as not sent", func() bool {
 		_, err := impatient.Call(Context(t), "echo", nil, nil)
 		return rpc.CodeOf(err) == rpc.Unavailable && errors.Is(err, rpc.ErrNotSent)
 	})
@@ -115,6 +117,41 @@ func testReconnect(t *testing.T, tr Transport) {
 	}
 }
 
+func testClientBeforeServer(t *testing.T, tr Transport) {
+	s := tr.Serve(t, rpc.Config{})
+	check.OK(t, s.Close())
+	c, err := rpc.NewClient(s.URL, tr.config(rpc.Config{RDMA: rpc.RDMAConfig{ConnectRetries: new(1 << 20), ConnectRetryInterval: ms(5)}}))
+	check.OK(t, err)
+	defer c.Close()
+	await := func(want rpc.State) {
+		t.Helper()
+		for state := c.State(); state != want; {
+			state, err = c.WaitForChange(Context(t), state)
+			check.OK(t, err)
+		}
+	}
+	if state, tries := c.State(), c.Stats().ConnectFailures; state != rpc.Idle || tries != 0 {
+		t.Errorf("a new client is %v, after %d attempts", state, tries)
+	}
+	_, err = c.Call(rpc.FailFast(Context(t)), "echo", nil, nil)
+	WantError(t, err, rpc.Unavailable, NotSent)
+	check.Says(t, err, s.URL)
+	await(rpc.Down)
+	_, err = c.OpenStream(rpc.FailFast(Context(t)), "echo")
+	WantError(t, err, rpc.Unavailable, NotSent)
+
+	waiting := Go(Context(t), c, "echo", nil)
+	s = tr.ServeAt(t, s.URL, rpc.Config{})
+	check.OK(t, waiting.Wait())
+	await(rpc.Ready)
+	_, err = c.Call(rpc.FailFast(Context(t)), "echo", nil, nil)
+	check.OK(t, err)
+	check.OK(t, s.Close())
+	await(rpc.Down)
+	check.OK(t, c.Close())
+	await(rpc.Closed)
+}
+
 func testShutdown(t *testing.T, tr Transport) {
 	cfg := rpc.Config{RDMA: rpc.RDMAConfig{ConnectRetries: new(0), ConnectRetryInterval: ms(1)}}
 	s, c := tr.Pair(t, cfg)
@@ -125,7 +162,7 @@ func testShutdown(t *testing.T, tr Transport) {
 	go func() { done <- s.Shutdown(Context(t)) }()
 
 	var err error
-	Eventually(t, "calls are refused", func() bool {
+	check.Eventually(t, "calls are refused", func() bool {
 		_, err = c.Call(Context(t), "echo", nil, nil)
 		return err != nil
 	})
@@ -136,7 +173,7 @@ func testShutdown(t *testing.T, tr Transport) {
 	default:
 	}
 	s.LetGo()
-	Must(t, <-done)
+	check.OK(t, <-done)
 	if err := call.Wait(); err != nil || !bytes.Equal(call.Reply, call.Request) {
 		t.Errorf("the call in flight has a wrong reply: %v", err)
 	}
@@ -174,7 +211,7 @@ func letGo(t *testing.T, s *Server, calls []*rpc.Call) {
 	t.Helper()
 	s.LetGo()
 	for _, call := range calls {
-		Must(t, call.Wait())
+		check.OK(t, call.Wait())
 	}
 }
 

@@ -152,7 +152,8 @@ func (l *Ledger) Load(ctx context.Context, c *rpc.Client, goroutines int) error 
 			memory, settle := make([]byte, 2*room), func(context.Context) error { return nil }
 			if g%2 == 1 {
 				var buffer *rpc.Buffer
-				if buffer, errs[g] = c.NewBuffer(2 * room); errs[g] != nil {
+				buffer, errs[g] = c.NewBuffer(2 * room)
+				if errs[g] != nil {
 					return
 				}
 				defer buffer.Close()

@@ -1,4 +1,4 @@
-// Package suite holds the tests that every transport of package rpc must pass.
+// Package suite holds the tests that every link of package rpc must pass.
 package suite
 
 import (
@@ -7,12 +7,14 @@ import (
 	"errors"
 	"log/slog"
 	"math/rand/v2"
-	"strings"
+	"slices"
 	"sync/atomic"
 	"testing"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/rpc"
+	"github.com/goverbs/goverbs/rpc/internal/link"
 )
 
 // Patience bounds every wait for something that must happen.
@@ -27,10 +29,10 @@ type Transport struct {
 	// CheckLeaks is called first in each test.
 	CheckLeaks func(tb testing.TB)
 
-	// Packets is set where the engine moves packets under credits, and Reads
-	// where it also has RDMA Read. Tests of what only those have are left out
-	// elsewhere.
-	Packets, Reads bool
+	// Network is the link itself, for scripted peers.
+	Network link.Network
+	// Bulk is set where the server Reads and Writes, and RDMA where that is real.
+	Bulk, RDMA bool
 	// Emulated makes loads lighter.
 	Emulated bool
 }
@@ -42,12 +44,12 @@ type test struct {
 
 // Run runs the suite.
 func Run(t *testing.T, tr Transport) {
-	tests := append(append([]test(nil), callTests...), lifeTests...)
-	if tr.Packets {
-		tests = append(tests, packetTests...)
+	tests := slices.Concat(callTests, ownershipTests, lifeTests, limitTests, fairnessTests, streamTests, regionTests, protocolTests)
+	if tr.Bulk {
+		tests = append(tests, bulkTests...)
 	}
-	if tr.Reads {
-		tests = append(tests, readTests...)
+	if tr.RDMA {
+		tests = append(tests, rdmaTests...)
 	}
 	for _, test := range tests {
 		t.Run(test.name, func(t *testing.T) {
@@ -78,7 +80,7 @@ func (tr Transport) config(cfg rpc.Config) rpc.Config {
 	return cfg
 }
 
-// A Server has the methods echo; sink; hold, which echoes once it is let go;
+// A Server has the methods echo; borrow, a Borrowed echo; sink; hold, which echoes once it is let go;
 // and fetch, which returns Pattern of as many KiB as the request has bytes.
 type Server struct {
 	*rpc.Server
@@ -96,7 +98,7 @@ func (s *Server) LetGo() { close(s.letGo) }
 // AwaitHeld waits until n calls of hold are running.
 func (s *Server) AwaitHeld(tb testing.TB, n int) {
 	tb.Helper()
-	Eventually(tb, "handlers are running", func() bool { return int(s.Held.Load()) == n })
+	check.Eventually(tb, "handlers are running", func() bool { return int(s.Held.Load()) == n })
 }
 
 // Serve starts a server that ends with the test.
@@ -109,10 +111,11 @@ func (tr Transport) Serve(tb testing.TB, cfg rpc.Config) *Server {
 func (tr Transport) ServeAt(tb testing.TB, url string, cfg rpc.Config) *Server {
 	tb.Helper()
 	server, err := rpc.NewServer(tr.config(cfg))
-	Must(tb, err)
-	tb.Cleanup(func() { Must(tb, server.Close()) })
+	check.OK(tb, err)
+	tb.Cleanup(func() { check.OK(tb, server.Close()) })
 	s := &Server{Server: server, Ended: make(chan error, 4096), letGo: make(chan struct{})}
 	s.Handle("echo", func(_ context.Context, req *rpc.Request) ([]byte, error) { return req.Payload, nil })
+	s.Handle("borrow", func(_ context.Context, req *rpc.Request) ([]byte, error) { return req.Payload, nil }, rpc.Borrowed)
 	s.Handle("sink", func(context.Context, *rpc.Request) ([]byte, error) { return nil, nil })
 	s.Handle("fetch", func(_ context.Context, req *rpc.Request) ([]byte, error) {
 		return Pattern(len(req.Payload)<<10, 0), nil
@@ -130,7 +133,7 @@ func (tr Transport) ServeAt(tb testing.TB, url string, cfg rpc.Config) *Server {
 		}
 	})
 	l, err := s.Listen(Context(tb), url)
-	Must(tb, err)
+	check.OK(tb, err)
 	s.URL = l.URL()
 	return s
 }
@@ -139,7 +142,7 @@ func (tr Transport) ServeAt(tb testing.TB, url string, cfg rpc.Config) *Server {
 func (tr Transport) Dial(tb testing.TB, url string, cfg rpc.Config) *rpc.Client {
 	tb.Helper()
 	c, err := tr.TryDial(tb, url, cfg)
-	Must(tb, err)
+	check.OK(tb, err)
 	return c
 }
 
@@ -148,7 +151,7 @@ func (tr Transport) TryDial(tb testing.TB, url string, cfg rpc.Config) (*rpc.Cli
 	tb.Helper()
 	c, err := rpc.Dial(Context(tb), url, tr.config(cfg))
 	if err == nil {
-		tb.Cleanup(func() { Must(tb, c.Close()) })
+		tb.Cleanup(func() { check.OK(tb, c.Close()) })
 	}
 	return c, err
 }
@@ -170,24 +173,6 @@ func Context(tb testing.TB) context.Context {
 	ctx, cancel := context.WithTimeout(context.Background(), Patience)
 	tb.Cleanup(cancel)
 	return ctx
-}
-
-// Must ends the test on an error.
-func Must(tb testing.TB, err error) {
-	tb.Helper()
-	if err != nil {
-		tb.Fatal(err)
-	}
-}
-
-// Eventually waits for a condition.
-func Eventually(tb testing.TB, what string, holds func() bool) {
-	tb.Helper()
-	for deadline := time.Now().Add(Patience); !holds(); time.Sleep(2 * time.Millisecond) {
-		if time.Now().After(deadline) {
-			tb.Fatalf("gave up waiting until %s", what)
-		}
-	}
 }
 
 // Pattern returns bytes that depend on the seed, and repeat only with a period
@@ -242,16 +227,6 @@ func WantError(tb testing.TB, err error, code rpc.Code, notSent bool) {
 	tb.Helper()
 	if _, ok := errors.AsType[*rpc.Error](err); !ok || rpc.CodeOf(err) != code || errors.Is(err, rpc.ErrNotSent) != notSent {
 		tb.Fatalf("got error %v; want the code %q, and not sent: %v", err, code, notSent)
-	}
-}
-
-// WantText checks that an error says all of words.
-func WantText(tb testing.TB, err error, words ...string) {
-	tb.Helper()
-	for _, word := range words {
-		if err == nil || !strings.Contains(err.Error(), word) {
-			tb.Fatalf("got error %v; want one that says %q", err, word)
-		}
 	}
 }
 

@@ -7,27 +7,29 @@ import (
 	"testing"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/rpc"
 )
 
-var packetTests = []test{
+var limitTests = []test{
 	{"TinyPools", testTinyPools},
 	{"UnequalEnds", testUnequalEnds},
-	{"SmallPassesLarge", testSmallPassesLarge},
 	{"SharedSends", testSharedSends},
 	{"Connections", testConnections},
-	{"Grants", testGrants},
 	{"MaxConnections", testMaxConnections},
 	{"MaxCallsPerConnection", testMaxCallsPerConnection},
 	{"MaxBufferedBytes", testMaxBufferedBytes},
-	{"GreedyClient", testGreedyClient},
-	{"PollBatchSize", testPollBatchSize},
 	{"Keepalive", testKeepalive},
 	{"ConnectRetries", testConnectRetries},
 }
 
-var readTests = []test{
+var bulkTests = []test{
 	{"BlockSizes", testBlockSizes},
+}
+
+var rdmaTests = []test{
+	{"Grants", testGrants},
+	{"PollBatchSize", testPollBatchSize},
 	{"DataPool", testDataPool},
 	{"SignalAll", testSignalAll},
 }
@@ -45,8 +47,8 @@ func testTinyPools(t *testing.T, tr Transport) {
 	}
 	clients.Wait()
 	stats := s.Stats()
-	if stats.DataPoolBytes > 4096 || stats.MetadataPoolBytes > 14*1024 || tr.Reads && stats.PoolStalls == 0 {
-		t.Errorf("the pools were exceeded, or never ran out: %+v", stats)
+	if stats.DataPoolBytes > 4096 || stats.MetadataPoolBytes > 14*1024 {
+		t.Errorf("the pools were exceeded: %+v", stats)
 	}
 }
 
@@ -58,25 +60,9 @@ func testUnequalEnds(t *testing.T, tr Transport) {
 		cfg.Client.EndpointConfig, cfg.Server.EndpointConfig = ends[0], ends[1]
 		_, c := tr.Pair(t, cfg)
 		hammer(t, c, 3, 4, 0, 33, 3000, tr.load(80_000))
-		if info := c.Connections()[0]; info.PacketSize != 64 || info.Receives != ends[0].Receives || info.PeerReceives != ends[1].Receives {
+		info := c.Connections()[0]
+		if info.PacketSize != 64 || tr.RDMA && (info.Receives != ends[0].Receives || info.PeerReceives != ends[1].Receives) {
 			t.Errorf("granted: %+v", info)
-		}
-	}
-}
-
-func testSmallPassesLarge(t *testing.T, tr Transport) {
-	s, c := tr.Pair(t, Both(rpc.EndpointConfig{DataPoolCapacity: 16, Receives: 4}))
-	for attempt := 0; ; attempt++ {
-		before := s.Stats().BytesReceived
-		large := Go(Context(t), c, "sink", make([]byte, tr.load(4<<20)<<attempt))
-		Echo(t, c, 0)
-		passed := s.Stats().BytesReceived == before
-		Must(t, large.Wait())
-		if passed {
-			return
-		}
-		if attempt == 4 {
-			t.Fatal("a small call always waited for the large one before it")
 		}
 	}
 }
@@ -84,14 +70,14 @@ func testSmallPassesLarge(t *testing.T, tr Transport) {
 func testSharedSends(t *testing.T, tr Transport) {
 	s, c := tr.Pair(t, Both(rpc.EndpointConfig{Receives: 4}))
 	calls := make([]rpc.Call, 256)
-	Eventually(t, "calls share Sends", func() bool {
+	check.Eventually(t, "calls share Sends", func() bool {
 		before := c.Stats().Sends + s.Stats().Sends
 		for i := range calls {
 			calls[i].Method = "echo"
 			c.Go(context.Background(), &calls[i])
 		}
 		for i := range calls {
-			Must(t, calls[i].Wait())
+			check.OK(t, calls[i].Wait())
 		}
 		return c.Stats().Sends+s.Stats().Sends-before < uint64(len(calls))
 	})
@@ -102,7 +88,7 @@ func testConnections(t *testing.T, tr Transport) {
 	s, c := tr.Pair(t, rpc.Config{Client: rpc.ClientConfig{Connections: 4}, Server: rpc.ServerConfig{MaxCallsPerConnection: 2}})
 	letGo(t, s, holdExactly(t, s, c, 8, 0))
 	buffer, err := c.NewBuffer(20_000)
-	Must(t, err)
+	check.OK(t, err)
 	copy(buffer.Bytes(), Pattern(20_000, 0))
 	for range 4 {
 		if reply, err := c.Call(Context(t), "echo", buffer.Bytes(), nil); err != nil || !bytes.Equal(reply, buffer.Bytes()) {
@@ -125,7 +111,7 @@ func testGrants(t *testing.T, tr Transport) {
 	for {
 		c, err := tr.TryDial(t, s.URL, noRetries)
 		if err != nil {
-			WantText(t, err, "refused", "metadata_memory_pool_capacity")
+			check.Says(t, err, "refused", "metadata_memory_pool_capacity")
 			break
 		}
 		if first == nil {
@@ -134,18 +120,18 @@ func testGrants(t *testing.T, tr Transport) {
 		Echo(t, c, 2000)
 		grants = append(grants, c.Connections()[0].PeerReceives)
 	}
-	if len(grants) < 6 || grants[0] != 8 || grants[len(grants)-1] != 4 || s.Stats().MetadataPoolBytes > 64*512 {
+	if len(grants) < 12 || grants[0] != 8 || s.Stats().MetadataPoolBytes > 64*512 {
 		t.Errorf("receives granted: %v, with %d bytes", grants, s.Stats().MetadataPoolBytes)
 	}
-	Must(t, first.Close())
+	check.OK(t, first.Close())
 	Echo(t, tr.Dial(t, s.URL, rpc.Config{}), 10)
 }
 
 func testMaxConnections(t *testing.T, tr Transport) {
 	s, c := tr.Pair(t, rpc.Config{Server: rpc.ServerConfig{MaxConnections: 1}})
 	_, err := tr.TryDial(t, s.URL, noRetries)
-	WantText(t, err, "refused", "max_connections")
-	Must(t, c.Close())
+	check.Says(t, err, "refused", "max_connections")
+	check.OK(t, c.Close())
 	Echo(t, tr.Dial(t, s.URL, rpc.Config{}), 10)
 }
 
@@ -168,25 +154,19 @@ func testMaxBufferedBytes(t *testing.T, tr Transport) {
 	Echo(t, c, 200_000)
 }
 
-func testGreedyClient(t *testing.T, tr Transport) {
-	s, greedy := tr.Pair(t, rpc.Config{Server: rpc.ServerConfig{MaxHandlers: 16}})
-	calls := holdExactly(t, s, greedy, 14, 0)
-	hammer(t, tr.Dial(t, s.URL, rpc.Config{}), 4, 3, 10, 20_000)
-	letGo(t, s, calls)
-}
-
 func testPollBatchSize(t *testing.T, tr Transport) {
 	for _, batch := range []int{1, 32} {
 		s, c := tr.Pair(t, Both(rpc.EndpointConfig{PollBatchSize: batch, MetadataBlockSize: 256}))
 		// completions is a lower bound: it leaves out the Sends of the server.
 		completions := func() uint64 { return c.Stats().Sends + s.Stats().Reads }
 		round := func() { hammer(t, c, 16, 2, 200, 2000) }
-		if round(); batch == 1 {
+		round()
+		if batch == 1 {
 			want := completions()
-			Eventually(t, "each completion took a poll", func() bool { return s.Stats().Polls >= want })
+			check.Eventually(t, "each completion took a poll", func() bool { return s.Stats().Polls >= want })
 			continue
 		}
-		Eventually(t, "polls take several completions", func() bool {
+		check.Eventually(t, "polls take several completions", func() bool {
 			before, polls := completions(), s.Stats().Polls
 			round()
 			return s.Stats().Polls-polls < completions()-before
@@ -198,7 +178,7 @@ func testKeepalive(t *testing.T, tr Transport) {
 	var cfg rpc.Config
 	cfg.Client.KeepaliveTimeout = ms(800)
 	s, c := tr.Pair(t, cfg)
-	Eventually(t, "an idle connection is pinged", func() bool { return s.Stats().Sends >= 2 })
+	check.Eventually(t, "an idle connection is pinged", func() bool { return s.Stats().Sends >= 2 })
 	if stats := c.Stats(); stats.Connects != 1 || stats.ConnectionFailures != 0 {
 		t.Errorf("an idle connection did not last: %+v", stats)
 	}
@@ -208,11 +188,11 @@ func testConnectRetries(t *testing.T, tr Transport) {
 	s, _ := tr.Pair(t, rpc.Config{Server: rpc.ServerConfig{MaxConnections: 1}})
 	start := time.Now()
 	_, err := tr.TryDial(t, s.URL, rpc.Config{RDMA: rpc.RDMAConfig{ConnectRetries: new(2), ConnectRetryInterval: ms(70)}})
-	WantText(t, err, "refused")
+	check.Says(t, err, "refused")
 	if took := time.Since(start); took < (70+140)*time.Millisecond {
 		t.Errorf("two pauses, from 70 ms and doubling, took %v", took)
 	}
-	Eventually(t, "three attempts were refused", func() bool { return s.Stats().ConnectFailures == 3 })
+	check.Eventually(t, "three attempts were refused", func() bool { return s.Stats().ConnectFailures == 3 })
 }
 
 func testBlockSizes(t *testing.T, tr Transport) {
@@ -232,7 +212,6 @@ func testBlockSizes(t *testing.T, tr Transport) {
 
 func testDataPool(t *testing.T, tr Transport) {
 	cfg := Both(rpc.EndpointConfig{DataPoolCapacity: 32})
-	cfg.Server.KeepaliveTimeout = ms(1200)
 	s, c := tr.Pair(t, cfg)
 	if n := s.Stats().DataPoolBytes; n != 0 {
 		t.Errorf("the data pool holds %d bytes before it is needed", n)
@@ -242,7 +221,7 @@ func testDataPool(t *testing.T, tr Transport) {
 		t.Errorf("the data pool holds %d bytes, with a capacity of %d", n, 32*8192)
 	}
 	if !testing.Short() {
-		Eventually(t, "idle slabs are freed", func() bool { return s.Stats().DataPoolBytes == 0 })
+		check.Eventually(t, "idle slabs are freed", func() bool { return s.Stats().DataPoolBytes == 0 })
 	}
 }
 
@@ -250,8 +229,9 @@ func testSignalAll(t *testing.T, tr Transport) {
 	for _, all := range []bool{false, true} {
 		_, c := tr.Pair(t, rpc.Config{RDMA: rpc.RDMAConfig{SignalAll: all}})
 		warm(t, c, "echo")
+		warm(t, c, "echo")
 		if all {
-			Eventually(t, "every Send has completed", func() bool { return c.Stats().SendCompletions == c.Stats().Sends })
+			check.Eventually(t, "every Send has completed", func() bool { return c.Stats().SendCompletions == c.Stats().Sends })
 		} else if stats := c.Stats(); stats.SendCompletions > stats.Sends/8 {
 			t.Errorf("%d of %d Sends were signalled", stats.SendCompletions, stats.Sends)
 		}

@@ -220,9 +220,9 @@ func TestSettingsNameAnAbsentGID(t *testing.T) {
 
 func TestMemlockAgreesWithRPC(t *testing.T) {
 	url := serve(t, nil)
-	const least = 64 << 10
+	const least = 20 << 10
 	r := testenv.Run(t, testenv.Command{Role: childRole, Args: []string{url}, NonRoot: true, Memlock: least - 4096})
-	want(t, reports(t, r)[0], Failure, "memlock-low", "is 60 KiB, and one RPC connection needs 64 KiB", "memlock=unlimited")
+	want(t, reports(t, r)[0], Failure, "memlock-low", "is 16 KiB, and one RPC connection needs 20 KiB", "memlock=unlimited")
 	if !strings.Contains(r.Stderr, "lock") {
 		t.Errorf("below the least limit, dialling gave %s", r.Stderr)
 	}

@@ -13,9 +13,12 @@ import (
 	"github.com/goverbs/goverbs/rpc"
 )
 
-// minConnBlocks is the number of metadata blocks below which rpc can't connect.
-// A test holds it against rpc.
-const minConnBlocks = 7
+// What rpc locks on Soft-RoCE; a card's rings come on top. A test holds the
+// first against rpc.
+const (
+	leastReceives, largestReceive = 4, 4096 // and a page, for the first connection
+	bytesPerConnection            = 2048
+)
 
 func (e *exam) checkMemlock() {
 	const fix = "sudo prlimit --pid $$ --memlock=unlimited   # lastingly: LimitMEMLOCK=infinity, or docker run --ulimit memlock=-1"
@@ -24,7 +27,7 @@ func (e *exam) checkMemlock() {
 	cfg := e.RPC.WithDefaults()
 	for _, end := range []rpc.EndpointConfig{cfg.Client.EndpointConfig, cfg.Server.EndpointConfig} {
 		page := unix.Getpagesize() // the unit in which memory is locked
-		least = max(least, (minConnBlocks*end.MetadataBlockSize+page-1)/page*page)
+		least = max(least, (leastReceives*min(end.MetadataBlockSize, largestReceive)+page-1)/page*page+page)
 		pools = max(pools, end.MetadataPoolCapacity*end.MetadataBlockSize+end.DataPoolCapacity*end.DataBlockSize)
 	}
 	switch {
@@ -40,7 +43,7 @@ func (e *exam) checkMemlock() {
 		e.add(Finding{
 			ID: "memlock-low", Level: Warning, Fix: fix,
 			Seen: fmt.Sprintf("the memlock limit is %s, and the RPC pools may grow to %s", cli.Bytes(limit), cli.Bytes(pools)),
-			Why:  fmt.Sprintf("Calls of any size work, but the pools stay small, and at most %d connections fit.", limit/least),
+			Why:  fmt.Sprintf("Calls of any size work, but the pools stay small, and at most %d connections fit.", limit/bytesPerConnection),
 		})
 	default:
 		e.pass("memlock", "the memlock limit of %s holds the RPC pools of %s", cli.Bytes(limit), cli.Bytes(pools))

@@ -53,7 +53,7 @@ func (c *Context) openChannel() (int, *park.File, error) {
 func readEvent(ctx context.Context, file *park.File, event *abi.CompEventDesc) error {
 	n, err := file.Read(ctx, abi.Bytes(event))
 	if errors.Is(err, unix.EIO) || err == nil && n == 0 {
-		return ErrDeviceRemoved
+		return errDeviceFatal
 	}
 	return err
 }

@@ -36,7 +36,8 @@ func (c *Context) failure(operation string, err error) error {
 	switch {
 	case errors.Is(err, unix.EPROTONOSUPPORT), errors.Is(err, unix.ENOTTY): // an unknown method, and no ioctls at all
 		err = fmt.Errorf("%w (%w)", errUnknownMethod, err)
-	case errors.Is(err, unix.EIO) && !errors.Is(err, ErrDeviceRemoved) && c.isGone():
+	case errors.Is(err, ErrDeviceRemoved):
+	case errors.Is(err, unix.ENOLINK), errors.Is(err, unix.EIO) && c.isGone(): // ENOLINK is a failed card's answer to any command
 		err = fmt.Errorf("%w (%w)", errDeviceFatal, err)
 	}
 	return fmt.Errorf("uverbs: %s on %s: %w", operation, c.device.Name, err)

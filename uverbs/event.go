@@ -105,11 +105,8 @@ func startEventPump(fd int, removed func(cause error)) (*eventPump, error) {
 	go func() {
 		err := p.run()
 		close(p.done)
-		switch {
-		case errors.Is(err, errDeviceFatal):
-			removed(err)
-		case !errors.Is(err, net.ErrClosed): // EIO, from a driver that disassociates
-			removed(ErrDeviceRemoved)
+		if !errors.Is(err, net.ErrClosed) { // a fatal event, or EIO from a driver that disassociates
+			removed(errDeviceFatal)
 		}
 	}()
 	return p, nil

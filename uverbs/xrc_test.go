@@ -112,7 +112,6 @@ func TestXRCWithTheCTool(t *testing.T) {
 	const (
 		rounds = 8
 		size   = 2000
-		port   = 18620
 	)
 	e, _ := newEnds(t)
 	if !e.hasXRC(t) {
@@ -120,8 +119,8 @@ func TestXRCWithTheCTool(t *testing.T) {
 	}
 	_, device := testenv.Devices()
 	server := peertools.StartServer(t, "ibv_xsrq_pingpong", "-d", device.Name, "-g", strconv.Itoa(device.GIDIndex(t, device.IPv4)),
-		"-p", strconv.Itoa(port), "-n", strconv.Itoa(rounds), "-s", strconv.Itoa(size), "-e")
-	socket := check.Must(new(net.Dialer).DialContext(t.Context(), "tcp", netip.AddrPortFrom(device.IPv4, port).String()))
+		"-n", strconv.Itoa(rounds), "-s", strconv.Itoa(size), "-e")
+	socket := check.Must(new(net.Dialer).DialContext(t.Context(), "tcp", netip.AddrPortFrom(device.IPv4, peertools.Port).String()))
 	defer socket.Close()
 
 	domain := check.Must(e.context.OpenXRCDomain(nil))

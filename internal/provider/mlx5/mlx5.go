@@ -1,5 +1,5 @@
 // Package mlx5 is the provider for NVIDIA ConnectX-4 and later cards. It is
-// checked against libmlx5 and the kernel's source, and has not run on a card.
+// checked against libmlx5 and on an emulated card, and has not run on a real one.
 //
 // The rings and their doorbell records are this process's memory, which the
 // kernel pins and the card reads and writes by DMA. The doorbells are

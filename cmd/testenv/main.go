@@ -22,7 +22,7 @@ import (
 
 func main() {
 	var writable []string
-	flag.Func("kernel", "the guest's `kernel`: 6.1, 6.12, host or a vmlinuz-RELEASE file (default $GOVERBS_KERNEL)", func(name string) error {
+	flag.Func("kernel", "the guest's `kernel`: 5.10, 6.1, 6.12, host or a vmlinuz-RELEASE file (default $GOVERBS_KERNEL)", func(name string) error {
 		return os.Setenv("GOVERBS_KERNEL", name)
 	})
 	flag.Func("card", "an emulated `card` in place of Soft-RoCE: mlx5, or mlx5-nowc without write combining (default $GOVERBS_CARD)", func(name string) error {

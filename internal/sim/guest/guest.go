@@ -28,7 +28,7 @@ const (
 
 // Config describes a guest and its program.
 type Config struct {
-	// Kernel is "6.1", "6.12", "host" or the path of a vmlinuz-RELEASE file.
+	// Kernel is "5.10", "6.1", "6.12", "host" or the path of a vmlinuz-RELEASE file.
 	// Empty means 6.1 on Debian 12, and host elsewhere.
 	Kernel    string
 	CPUs      int  // 2 by default

@@ -51,7 +51,7 @@ func FuzzPayload(f *testing.F) {
 }
 
 func TestUnknownKernel(t *testing.T) {
-	if err := Fetch(t.Context(), Config{Kernel: "5.4"}); err == nil || !strings.Contains(err.Error(), "none of 6.1, 6.12, host") {
+	if err := Fetch(t.Context(), Config{Kernel: "5.4"}); err == nil || !strings.Contains(err.Error(), "none of 5.10, 6.1, 6.12, host") {
 		t.Errorf("got %v", err)
 	}
 }

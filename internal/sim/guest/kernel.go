@@ -12,7 +12,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"runtime"
 	"slices"
 	"strings"
 
@@ -34,13 +33,6 @@ var (
 )
 
 const cardModule = "mlx5_ib"
-
-// debianKernels maps a series to the Debian 12 package that depends on its
-// newest image.
-var debianKernels = map[string]string{
-	"6.1":  "linux-image-" + runtime.GOARCH,
-	"6.12": "linux-image-6.12-" + runtime.GOARCH,
-}
 
 // A kernel is a bootable image and its modules, unpacked in the cache.
 type kernel struct {
@@ -77,8 +69,8 @@ func findKernel(ctx context.Context, name string) (*kernel, error) {
 			name = "6.1"
 		}
 	}
-	if meta, ok := debianKernels[name]; ok {
-		return cached(name, func(dir string) error { return unpackDebian(ctx, meta, dir) })
+	if debian, ok := debianKernels[name]; ok {
+		return cached(name, func(dir string) error { return debian.unpack(ctx, dir) })
 	}
 	image, release, err := installedKernel(name)
 	if err != nil {
@@ -98,11 +90,6 @@ func findKernel(ctx context.Context, name string) (*kernel, error) {
 	})
 }
 
-func onDebian12() bool {
-	version, err := os.ReadFile("/etc/debian_version")
-	return err == nil && bytes.HasPrefix(version, []byte("12."))
-}
-
 func exists(path string) bool {
 	_, err := os.Stat(path)
 	return err == nil
@@ -113,7 +100,7 @@ func installedKernel(name string) (image, release string, err error) {
 	if name != "host" {
 		release, ok := strings.CutPrefix(filepath.Base(name), "vmlinuz-")
 		if !ok {
-			return "", "", fmt.Errorf("kernel %q is none of 6.1, 6.12, host, or the path of a vmlinuz-RELEASE file", name)
+			return "", "", fmt.Errorf("kernel %q is none of 5.10, 6.1, 6.12, host, or the path of a vmlinuz-RELEASE file", name)
 		}
 		image, err = filepath.Abs(name)
 		return image, release, err
@@ -181,41 +168,6 @@ func Lock(path string) (*os.File, error) {
 		return nil, &os.PathError{Op: "lock", Path: path, Err: err}
 	}
 	return f, nil
-}
-
-// unpackDebian downloads the image that the package meta depends on, without
-// installing it.
-func unpackDebian(ctx context.Context, meta, dir string) error {
-	const advice = "it is a Debian 12 package: run apt-get update there; elsewhere set GOVERBS_KERNEL to host or to a vmlinuz-RELEASE file"
-	depends, err := output(ctx, "", "apt-cache", "depends", meta)
-	if err != nil {
-		return fmt.Errorf("find %s (%s): %w", meta, advice, err)
-	}
-	_, rest, _ := strings.Cut(string(depends), "Depends: linux-image-")
-	release, _, _ := strings.Cut(rest, "\n")
-	if release == "" {
-		return fmt.Errorf("apt knows no %s (%s)", meta, advice)
-	}
-	fmt.Fprintf(os.Stderr, "testenv: fetching linux-image-%s into %s, once\n", release, filepath.Dir(dir))
-	tree := filepath.Join(dir, "tree")
-	if err := os.Mkdir(tree, 0o755); err != nil {
-		return err
-	}
-	defer os.RemoveAll(tree)
-	if _, err := output(ctx, tree, "apt-get", "download", "linux-image-"+release); err != nil {
-		return fmt.Errorf("download the kernel (%s): %w", advice, err)
-	}
-	// Leaving out the bulk of the drivers saves most of depmod's time.
-	const unpack = `dpkg-deb --fsys-tarfile ./*.deb | tar -x --exclude=sound --exclude=gpu --exclude=media \
-		--exclude=wireless --exclude=scsi --exclude=usb --exclude=iio --exclude=staging
-		[ -d lib ] || ln -s usr/lib lib`
-	if _, err := output(ctx, tree, "sh", "-ec", unpack); err != nil {
-		return err
-	}
-	if _, err := output(ctx, "", "depmod", "-b", tree, release); err != nil {
-		return err
-	}
-	return collect(ctx, filepath.Join(tree, "boot", "vmlinuz-"+release), tree, release, dir)
 }
 
 // collect copies an image, and the modules under root that a guest needs, to dir.

@@ -39,7 +39,8 @@ func TestLeaksAreFound(t *testing.T) {
 		go func() { <-outer.Context().Done() }()
 		leakVerbs(outer)
 	})
-	for _, want := range []string{"descriptor of /dev/null", "mapping", "TestLeaksAreFound.func", "PD on rxe0", "MR on rxe0", "pinned"} {
+	a, _ := Devices()
+	for _, want := range []string{"descriptor of /dev/null", "mapping", "TestLeaksAreFound.func", "PD on " + a.Name, "MR on " + a.Name, "pinned"} {
 		if !strings.Contains(r.errors, want) {
 			t.Errorf("%q is missing from the report:\n%s", want, r.errors)
 		}
@@ -48,7 +49,16 @@ func TestLeaksAreFound(t *testing.T) {
 
 // Without -test.timeout, nothing has started the runtime's poller before the test.
 func TestTheRuntimesPollerIsNoLeak(t *testing.T) {
-	Run(t, Command{Path: "/proc/self/exe", Args: []string{"-test.run=^TestSignals$"}})
+	const inner = "POLLER_TEST_INNER"
+	if os.Getenv(inner) != "" {
+		CheckLeaks(t)
+		time.Sleep(time.Millisecond)
+		return
+	}
+	out := Run(t, Command{Path: "/proc/self/exe", Args: []string{"-test.v", "-test.run=^" + t.Name() + "$"}, Env: []string{inner + "=1"}}).Stdout
+	if !strings.Contains(out, "--- PASS: "+t.Name()) {
+		t.Errorf("the test didn't run in the child:\n%s", out)
+	}
 }
 
 // leakVerbs holds a registration on the first device until t ends.

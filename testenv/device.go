@@ -33,10 +33,14 @@ type Device struct {
 // A connection crosses the wire if its source is bound to the other device.
 // It works in roles too.
 func Devices() (a, b Device) {
+	mustHaveDevices()
+	return env.Devices[0], env.Devices[1]
+}
+
+func mustHaveDevices() {
 	if env.Devices[0].Name == "" {
 		panic("testenv: there are no devices: call testenv.Main from TestMain")
 	}
-	return env.Devices[0], env.Devices[1]
 }
 
 // Kernel returns the running kernel's series, such as "6.1" or "6.12".
@@ -95,7 +99,8 @@ func (d Device) gids() []gid {
 	for index, gap := 0, 0; gap < maxGap; index++ {
 		n := strconv.Itoa(index)
 		kind, err := d.read("gid_attrs/types/" + n)
-		if gap++; err != nil {
+		if err != nil {
+			gap++
 			continue
 		}
 		gap = 0
@@ -174,7 +179,8 @@ func (d Device) awaitPort(active bool) error {
 
 func needWire(t testing.TB) {
 	t.Helper()
-	if Devices(); !env.Wired {
+	mustHaveDevices()
+	if !env.Wired {
 		t.Skip("testenv: this test changes the network, which is left alone on a device that the user named")
 	}
 }

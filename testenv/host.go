@@ -64,7 +64,8 @@ type Guest struct {
 // if the user asked for the host's devices.
 func RunGuests(t testing.TB, guests ...Guest) []Result {
 	t.Helper()
-	if Devices(); !env.Guest {
+	mustHaveDevices()
+	if !env.Guest {
 		t.Skip("testenv: this test boots guests, and the user asked for the host's devices")
 	}
 	if len(guests) < 1 || len(guests) > 2 {

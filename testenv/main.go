@@ -55,7 +55,8 @@ func Exec(args []string, writable ...string) {
 	}
 	exit(enter(guest.Config{Writable: slices.Clone(writable), Stdin: os.Stdin}, 0, func() int {
 		cmd := exec.CommandContext(context.Background(), args[0], args[1:]...)
-		cmd.Stdin, cmd.Stdout, cmd.Stderr = os.Stdin, os.Stdout, os.Stderr
+		cmd.Stdin = os.Stdin
+		cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
 		a, b := Devices()
 		cmd.Env = append(os.Environ(),
 			"GOVERBS_DEVICE_A="+a.Name, "GOVERBS_ADDR_A="+cmp.Or(a.IPv4, a.IPv6).String(),

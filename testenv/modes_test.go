@@ -36,8 +36,8 @@ func TestOnHostDevice(t *testing.T) {
 
 func needGuest(t *testing.T) {
 	t.Helper()
-	if testing.Short() || !env.Guest {
-		t.Skip("this test takes long, and takes the guest for its host")
+	if testing.Short() || !env.Guest || env.Cards != nil {
+		t.Skip("this test takes long, and takes a guest with Soft-RoCE for its host")
 	}
 }
 
@@ -99,7 +99,8 @@ var rpingRole = NewRole("rping", func(args []string) error {
 })
 
 func TestTwoGuests(t *testing.T) {
-	if needGuest(t); Kernel() != "6.1" {
+	needGuest(t)
+	if Kernel() != "6.1" {
 		t.Skip("this test boots both kernels itself, so the run on 6.1 is enough")
 	}
 	r := RunGuests(t, Guest{Kernel: "6.1", Role: rpingRole, Args: []string{"server"}}, Guest{Kernel: "6.12", Role: rpingRole, Args: []string{"client"}})

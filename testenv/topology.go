@@ -94,7 +94,8 @@ var slots = struct {
 func takeSlot() (slot int, release func(), err error) {
 	slots.Lock()
 	defer slots.Unlock()
-	if slot = slices.Index(slots.taken[:], false); slot < 0 {
+	slot = slices.Index(slots.taken[:], false)
+	if slot < 0 {
 		return 0, nil, fmt.Errorf("the wire's %d slots are all taken", maxSlots)
 	}
 	slots.taken[slot] = true
@@ -230,7 +231,9 @@ func plugInRxe(slot int) (Device, error) {
 
 func linkAttrs(name string, flags net.Flags) netlink.LinkAttrs {
 	attrs := netlink.NewLinkAttrs()
-	attrs.Name, attrs.MTU, attrs.Flags = name, wireMTU, flags
+	attrs.Name = name
+	attrs.MTU = wireMTU
+	attrs.Flags = flags
 	return attrs
 }
 
@@ -314,7 +317,9 @@ const (
 
 func ipv6Rule(priority, table int) *netlink.Rule {
 	rule := netlink.NewRule()
-	rule.Family, rule.Priority, rule.Table = unix.AF_INET6, priority, table
+	rule.Family = unix.AF_INET6
+	rule.Priority = priority
+	rule.Table = table
 	return rule
 }
 

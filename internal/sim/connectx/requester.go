@@ -73,7 +73,8 @@ func (q *qp) startNext() bool {
 	f := w.fault
 	if f == nil && !w.isNOP() && w.opcode() != ifc.OpcodeUMR {
 		var r *request
-		if r, f = q.parseRequest(w); f == nil {
+		r, f = q.parseRequest(w)
+		if f == nil {
 			q.held = nil
 			r.first = q.nextPSN
 			r.end = r.first + q.packets(r.length)

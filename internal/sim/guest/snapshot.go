@@ -35,7 +35,8 @@ func resume(ctx context.Context, cfg *Config, k *kernel, use func(*machine) erro
 	args := append(cfg.qemuArgs(k), "-incoming", fmt.Sprint("fd:", originFD))
 	return withQEMU(ctx, cfg, args, snapshot, func(m *machine) error {
 		mon := newMonitor(m.monitor)
-		if mon.await("query-status", "running"); mon.err != nil {
+		mon.await("query-status", "running")
+		if mon.err != nil {
 			return fmt.Errorf("resume from %s (removing that file is safe): %w", snapshot.Name(), mon.err)
 		}
 		return use(m)
@@ -121,7 +122,8 @@ func (mon *monitor) execute(command, arguments string, rights []byte) string {
 			Return *struct{ Status string }
 			Error  *struct{ Desc string }
 		}
-		switch mon.err = mon.replies.Decode(&reply); {
+		mon.err = mon.replies.Decode(&reply)
+		switch {
 		case reply.Error != nil:
 			mon.err = errors.New(reply.Error.Desc)
 		case reply.Return != nil:

@@ -72,3 +72,30 @@ func TestFailedBootIsRepeatedOnce(t *testing.T) {
 		t.Errorf("got %v", err)
 	}
 }
+
+func TestRouteToTheCard(t *testing.T) {
+	const proxy, vfio = `name "x-pci-proxy-dev", bus PCI`, `name "vfio-user-pci", bus PCI`
+	for _, c := range []struct {
+		devices, version string
+		kvm, possible    bool
+		want             route
+	}{
+		{proxy, "7.2.22", false, true, viaProxy},
+		{proxy + vfio, "10.1.0", false, true, viaVFIO},
+		{proxy, "10.0.13", true, true, viaProxy},
+		{proxy, "10.0.13", false, false, 0},
+		{"", "7.2.22", true, false, 0},
+	} {
+		got, err := chooseRoute([]byte(c.devices), []byte("QEMU emulator version "+c.version+"\nCopyright"), c.kvm)
+		if got != c.want || (err == nil) != c.possible || err != nil && !strings.Contains(err.Error(), c.version+" can't") {
+			t.Errorf("%+v: got %v, %v", c, got, err)
+		}
+	}
+}
+
+func TestUnknownCard(t *testing.T) {
+	cfg := Config{Card: "mlx4"}
+	if err := cfg.checkCard(t.Context(), &kernel{}); err == nil || !strings.Contains(err.Error(), "neither mlx5 nor mlx5-nowc") {
+		t.Errorf("got %v", err)
+	}
+}

@@ -1,7 +1,7 @@
 # make         the static rpctool and testenv, in bin/
 # make demo    a file there and back over RDMA, then latency and throughput
-# make test    lint and all tests: those with RDMA on both kernels, and all again with -race
-# make soak    the long fault tests
+# make test    lint and all tests: those with RDMA on both kernels, on the emulated card, and again with -race
+# make soak    the long fault tests, and the emulated card with every kernel
 # make fuzz    every fuzz target, for FUZZTIME each
 # make bench   the benchmarks beside their peers
 # make dist    reproducible static binaries in dist/, with checksums
@@ -20,6 +20,9 @@ endif
 
 KERNELS ?= $(or $(GOVERBS_KERNEL),$(if $(or $(GOVERBS_DEVICE),$(shell grep -qs '^12\.' /etc/debian_version || echo other)),host,6.1 6.12))
 RACE_KERNELS ?= $(KERNELS)
+# A run on the emulated card is KERNEL/CARD.
+CARD_RUNS ?= $(firstword $(KERNELS))/mlx5
+SOAK_CARD_RUNS ?= $(foreach kernel,$(KERNELS) $(if $(filter 6.1,$(KERNELS)),5.10),$(kernel)/mlx5 $(kernel)/mlx5-nowc)
 FUZZTIME ?= 10s
 DIST ?= dist
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null)
@@ -50,8 +53,11 @@ TESTED := ^func (Test(?!Main\()|Fuzz|Example)
 SLOWEST := ./cmd/rpctool ./rpc/internal/rdmatest ./testenv ./ringbuf/capture ./uverbs ./internal/testkit/release ./testenv/internal/hosttest ./shmipc ./ringbuf ./rpc
 slowest_first = $(filter $1,$(SLOWEST)) $(filter-out $(SLOWEST),$1)
 IN_GUEST = ./testenv $(call folders,testenv\.Main\(m\),.)
-GUEST_PACKAGES = $(call slowest_first,$(filter $(IN_GUEST),$(call folders,$(TESTED),.)))
+GUEST_PACKAGES = $(call slowest_first,$(filter $(filter-out $(CARD_ONLY),$(IN_GUEST)),$(call folders,$(TESTED),.)))
 NATIVE_PACKAGES = $(call slowest_first,$(filter-out $(IN_GUEST),$(call folders,$(TESTED),.)))
+CARD_ONLY := ./testenv/internal/cardtest
+ON_CARD := ./rpc/% ./ringbuf/capture ./transfer ./transfer/% ./uverbs ./uverbs/% ./rdmacm ./rdmacm/% ./internal/tool/conformance
+CARD_PACKAGES = $(filter $(ON_CARD),$(GUEST_PACKAGES)) $(CARD_ONLY)
 BENCH_PACKAGES = $(patsubst bench/%,%,$(call folders,$(TESTED),bench/.))
 
 # These tests only run other programs, in which the race detector sees nothing.
@@ -62,9 +68,12 @@ GO_TEST := go test -vet=off $(if $(GOVERBS_DEVICE),-p 1)
 # $(call on_kernels,KERNELS,ARGUMENTS) goes on after a kernel that fails.
 on_kernels = status=0; for kernel in $1; do \
 	$(IN_TURN) sh -c 'echo "== $@ on kernel $$0"; GOVERBS_KERNEL=$$0 exec "$$@"' $$kernel $(GO_TEST) $2 || status=1; done; exit $$status
+# $(call on_cards,RUNS,ARGUMENTS) does the same with the emulated card, unless a device was named.
+on_cards = status=0; for run in $(if $(GOVERBS_DEVICE),,$1); do \
+	$(IN_TURN) sh -c 'echo "== $@ on $$0"; GOVERBS_KERNEL=$${0%/*} GOVERBS_CARD=$${0\#\#*/} exec "$$@"' $$run $(GO_TEST) $2 || status=1; done; exit $$status
 
 .PHONY: build demo test setup packages kernels modules stdlib testenv compile compile-race compile-cross \
-	vet lint test-native test-guest test-race soak fuzz bench dist clean
+	vet lint test-native test-guest test-card test-race soak soak-faults soak-card fuzz bench dist clean
 
 build: testenv
 	$(STATIC) -o bin/ ./cmd/rpctool
@@ -74,7 +83,7 @@ demo: build setup
 	bin/testenv scripts/demo.sh bin/rpctool bin/rpctool </dev/null
 	@$(if $(GOVERBS_DEVICE),,printf '\nThese times are those of software RDMA in a virtual machine. For a card: make demo GOVERBS_DEVICE=NAME\n')
 
-test: test-guest test-native test-race vet lint
+test: test-guest test-card test-native test-race vet lint
 	@$(DONE)
 
 setup: packages kernels
@@ -132,6 +141,10 @@ test-guest: compile setup
 	@$(call on_kernels,$(KERNELS),$(GUEST_PACKAGES))
 	@$(DONE)
 
+test-card: compile setup
+	@$(call on_cards,$(CARD_RUNS),-short $(CARD_PACKAGES))
+	@$(DONE)
+
 # The tests of make dist need the other architecture.
 test-native: compile-cross setup
 	@status=0; $(IN_TURN) $(GO_TEST) $(NATIVE_PACKAGES) || status=1; \
@@ -143,7 +156,13 @@ test-race: compile-race setup
 		($(call on_kernels,$(RACE_KERNELS),-race -short $(filter-out $(NO_RACE),$(GUEST_PACKAGES)))) && exit $$failed
 	@$(DONE)
 
-soak: compile setup
+soak: soak-faults soak-card
+
+soak-card: compile setup
+	@failed=0; ($(call on_cards,$(SOAK_CARD_RUNS),-short $(filter-out $(CARD_ONLY),$(CARD_PACKAGES)))) || failed=1; \
+		($(call on_cards,$(SOAK_CARD_RUNS),$(CARD_ONLY))) && exit $$failed
+
+soak-faults: compile setup
 	@export GOVERBS_SOAK=1; $(call on_kernels,$(KERNELS),-p 1 -v -timeout 3h -run '^TestSoak' $(call folders,^func TestSoak,.))
 
 fuzz: compile setup

@@ -171,6 +171,9 @@ func TestALongOutageEndsTheConn(t *testing.T) {
 }
 
 func TestRebuildingThatCarriesNothingEndsToo(t *testing.T) {
+	if testing.Short() {
+		t.Skip("it waits for a timeout")
+	}
 	config := quick
 	config.OutageTimeout = 2 * time.Second
 	client, server := connect(t, config, quick)
@@ -207,6 +210,9 @@ func TestDialProbesThePath(t *testing.T) {
 }
 
 func TestASlowProbeEndsAtTheTimeout(t *testing.T) {
+	if testing.Short() {
+		t.Skip("it waits for a timeout")
+	}
 	a, b := testenv.Devices()
 	b.SetWireMTU(t, 1500)
 	config := Config{QPs: 1, ACKTimeout: time.Hour}
@@ -219,4 +225,20 @@ func TestASlowProbeEndsAtTheTimeout(t *testing.T) {
 	_, err := Dial(t.Context(), l.Addr().String(), patient(config, a))
 	check.Is(t, err, os.ErrDeadlineExceeded)
 	check.Says(t, accepted())
+}
+
+func TestARemovedDeviceIsNoOutage(t *testing.T) {
+	spare := testenv.AddDevice(t)
+	config := patient(quick, spare)
+	config.OutageTimeout = time.Hour
+	l := check.Must(Listen(t.Context(), net.JoinHostPort(spare.IPv4.String(), "0"), config))
+	defer l.Close()
+	client, server := connectAt(t, l, l.Addr().String(), config)
+	removed := spare.Remove(t)
+	_, err := server.Receive(t.Context(), io.Discard)
+	check.Is(t, err, uverbs.ErrDeviceRemoved)
+	_, err = client.Receive(t.Context(), io.Discard)
+	check.Says(t, err, "the peer gave up")
+	check.OK(t, server.Close())
+	check.OK(t, <-removed)
 }

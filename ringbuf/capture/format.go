@@ -1,7 +1,6 @@
 package capture
 
 import (
-	"cmp"
 	"errors"
 	"io"
 	"time"
@@ -92,21 +91,16 @@ func (f *Format) check(mode Mode) error {
 
 var errOutsideStep = errors.New("its format put it outside the places of a step")
 
-// locate is Locate, with its result checked and completed.
-func (f *Format) locate(packet []byte, address int) (Position, error) {
-	at, err := f.Locate(packet, address)
-	at.Bits = cmp.Or(at.Bits, 64)
+// verify checks a Position from Locate.
+func (f *Format) verify(at *Position) error {
 	switch {
-	case err != nil:
-		return at, err
-	case at.Place < 0 || at.Place >= f.Places || at.Bits < 2 || at.Bits > 64:
-		return at, errOutsideStep
+	case at.Place < 0 || at.Place >= f.Places || at.Bits < 0 || at.Bits == 1 || at.Bits > 64:
+		return errOutsideStep
 	case f.PlaceSize == 0:
-		at.Offset = 0
 	case len(at.Payload) == 0:
-		return at, ErrNoData
+		return ErrNoData
 	case at.Offset < 0 || at.Offset > f.PlaceSize-len(at.Payload):
-		return at, errOutsideStep
+		return errOutsideStep
 	}
-	return at, nil
+	return nil
 }

@@ -55,14 +55,16 @@ func (r *Receiver) read(p *receivedPacket, length int, header, stored []byte) {
 		r.warnedOfLength = true
 		return
 	}
-	at, err := r.format.locate(header, p.address)
-	p.err = err
-	p.mark = endMark{}
-	p.Number, p.Bits = at.Time, at.Bits
-	p.Place, p.Offset = at.Place, at.Offset
+	at, err := r.format.Locate(header, p.address)
+	if err == nil {
+		err = r.format.verify(&at)
+	}
+	p.err, p.mark = err, endMark{}
+	p.Number, p.Place = at.Time, at.Place
+	p.Bits = cmp.Or(at.Bits, 64)
 	p.Data = stored
 	if r.format.PlaceSize > 0 {
-		p.Data = at.Payload
+		p.Data, p.Offset = at.Payload, at.Offset
 	}
 }
 

@@ -18,6 +18,9 @@ const (
 	socketBatch    = 32
 	minSocketBatch = 8
 
+	// Long datagrams are read fewer at a time, so that they stay in the cache.
+	cachedBytes = 256 << 10
+
 	// A datagram's slot has room for a frame header before it. Its size is no
 	// power of two, so that the slots don't compete for the same cache lines.
 	slotHeadroom = 64
@@ -53,8 +56,9 @@ type socketReader struct {
 	offset, size int           // of the next packet in that
 	clockShift   time.Duration // from the kernel's stamps to steadyNow
 
-	next  receivedPacket
-	ready bool // next is a packet
+	backlog bool // the last read filled its batch
+	next    receivedPacket
+	ready   bool // next is a packet
 }
 
 func newSocketReader(r *Receiver, address int) *socketReader {
@@ -83,7 +87,9 @@ func (s *socketReader) receive() error {
 		s.messages[i].header.Controllen = uint64(unsafe.Sizeof(control{}))
 	}
 	s.count, s.index = 0, 0
-	n, _, errno := unix.Syscall6(unix.SYS_RECVMMSG, uintptr(s.fd), uintptr(unsafe.Pointer(&s.messages[0])), uintptr(len(s.messages)), unix.MSG_DONTWAIT, 0, 0)
+	batch := min(len(s.messages), cachedBytes/max(int(s.messages[0].length), 1))
+	s.backlog = false
+	n, _, errno := unix.RawSyscall6(unix.SYS_RECVMMSG, uintptr(s.fd), uintptr(unsafe.Pointer(&s.messages[0])), uintptr(batch), unix.MSG_DONTWAIT, 0, 0)
 	if errno == unix.EAGAIN || errno == unix.EINTR {
 		return nil
 	} else if errno != 0 {
@@ -92,6 +98,7 @@ func (s *socketReader) receive() error {
 	now := time.Now()
 	s.clockShift = now.Sub(steadyZero) - time.Duration(now.UnixNano())
 	s.count = int(n)
+	s.backlog = s.count == batch
 	s.advance()
 	return nil
 }
@@ -207,7 +214,7 @@ func (s *socketStream) take(p *receivedPacket) error {
 // receive reads each socket whose packets have all been taken. If wait is set
 // and there are none at all, it waits for a tick at most.
 func (s *socketStream) receive(wait bool) error {
-	if only := s.readers[0]; len(s.readers) == 1 && !only.ready { // spare a busy socket the poll
+	if only := s.readers[0]; len(s.readers) == 1 && !only.ready && only.backlog { // spare a busy socket the poll
 		if err := only.receive(); only.ready || err != nil {
 			return err
 		}

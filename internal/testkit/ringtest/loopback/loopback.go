@@ -10,6 +10,7 @@ import (
 	"net"
 	"slices"
 	"sync"
+	"syscall"
 	"testing"
 	"time"
 
@@ -187,4 +188,11 @@ func Encode(cfg capture.SendConfig, data []byte) (packets [][]byte) {
 		}
 		packets = append(packets, packet[:check.Must(length, err)])
 	}
+}
+
+// CPUTime returns what this process has used.
+func CPUTime() time.Duration {
+	var usage syscall.Rusage
+	_ = syscall.Getrusage(syscall.RUSAGE_SELF, &usage) // can't fail with these arguments
+	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
 }

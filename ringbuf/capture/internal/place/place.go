@@ -188,7 +188,7 @@ func (p *Placer) store(position int64, packet *Packet) {
 		b.states[index] = filled
 		b.filled++
 	}
-	copy(target, packet.Data)
+	copyToRing(target, packet.Data)
 	p.Placed++
 	if p.receiving {
 		p.Moved++

@@ -345,3 +345,19 @@ func TestFinishOnAFullRingDropsTheRest(t *testing.T) {
 		t.Errorf("%d bytes, %v, %+v", n, err, r.Counts)
 	}
 }
+
+func TestCopyToRingAtAnyAlignment(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		src := make([]byte, rapid.IntRange(0, 700).Draw(t, "length"))
+		for i := range src {
+			src[i] = byte(i%251 + 1)
+		}
+		offset := rapid.IntRange(0, 130).Draw(t, "offset")
+		got, want := make([]byte, 900), make([]byte, 900)
+		copyToRing(got[offset:][:len(src)], src)
+		copy(want[offset:], src)
+		if !bytes.Equal(got, want) {
+			t.Fatalf("got %x", got)
+		}
+	})
+}

@@ -54,8 +54,10 @@ func (p *Placer) commit() error {
 	return p.ring.Commit()
 }
 
-// fillGaps puts filler wherever the oldest block's first places lack data.
+// fillGaps readies the oldest block's first places for readers, with filler
+// wherever they lack data.
 func (p *Placer) fillGaps(places int64) error {
+	finishCopies()
 	b, _ := p.at(p.base)
 	if b.filled == places {
 		return nil

@@ -14,6 +14,8 @@ var suites = []suite{
 	{name: "rpc-shm", pkg: "rpc", pattern: "Shm", flags: []string{"-benchtime", "200ms"}},
 	{name: "ucx", pkg: "bench/ucx", pattern: ".", flags: once},
 	{name: "ring", pkg: "ringbuf", pattern: "HandOff", flags: []string{"-benchtime", "200ms"}},
+	{name: "udp-capture", pkg: "ringbuf/capture/spead", pattern: "LosslessRate", flags: once},
+	{name: "vdif", pkg: "ringbuf/capture/vdif", pattern: "Placing", flags: []string{"-benchtime", "10x"}},
 	{name: "ring-growth", pkg: "ringbuf", pattern: "RingGrowth", flags: []string{"-benchtime", "1x"}},
 	{name: "transfer-item", pkg: "transfer", pattern: "BenchmarkItem", flags: []string{"-benchtime", "3000x"}},
 	{name: "transfer-growth", pkg: "transfer", pattern: "Growth", flags: once},
@@ -30,7 +32,7 @@ var suites = []suite{
 var besidePeers = [3]string{"Work", "goverbs", "Peer"}
 
 var sections = []section{
-	{name: "native", heads: besidePeers, chart: "Native: times as fast as the peer", rows: slices.Concat(mlx5Rows("1"), mlx5Rows("16"), nativeRPCRows, nativeTransferRows, shmipcRows, ringRows)},
+	{name: "native", heads: besidePeers, chart: "Native: times as fast as the peer", rows: slices.Concat(mlx5Rows("1"), mlx5Rows("16"), nativeRPCRows, nativeTransferRows, shmipcRows, ringRows, udpCaptureRows)},
 	{name: "emulated", heads: besidePeers, chart: "Emulated, on Soft-RoCE: times as fast as the peer", rows: slices.Concat(verbsRows, rpcRows, transferRows, bulkRows)},
 	{name: "tails", heads: besidePeers, rows: tailRows},
 	{name: "growth", heads: [3]string{"Work", "At ten times", "Before"}, rows: growthRows},

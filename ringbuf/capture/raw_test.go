@@ -9,6 +9,7 @@ import (
 	"github.com/goverbs/goverbs/internal/provider/mlx5/mlx5test"
 	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/internal/testkit/ringtest"
+	"github.com/goverbs/goverbs/ringbuf"
 	"github.com/goverbs/goverbs/testenv"
 )
 
@@ -122,4 +123,17 @@ func TestRawWithAFormatOfPiecesOnTwoPorts(t *testing.T) {
 	s.inject(endMark{}.encode())
 	clear(want[7*half:][:half])
 	s.wantData(want)
+}
+
+func TestRawThroughTheKernelsDriver(t *testing.T) {
+	a, b := testenv.Devices()
+	if !b.IsEmulatedCard() {
+		t.Skip("needs GOVERBS_CARD=mlx5")
+	}
+	const strip, stored = 8, DefaultPacketSize - 8
+	s := newStation(t, onDeviceB(), ringbuf.Config{BlockSize: 16 * stored, Blocks: 8},
+		Config{Mode: ModeRaw, Strip: FrameHeaderSize + strip, Sequence: numbered, Single: true})
+	data := ringtest.Data(1, 40*stored)
+	check.OK(t, sendFrom(t, a.NewPod(t), s.Addr(), data, SendConfig{HeaderSize: strip, Sequence: numbered})())
+	s.wantData(data)
 }

@@ -248,6 +248,9 @@ func TestRefusals(t *testing.T) {
 		if cfg.Header == nil {
 			cfg.Header = new(dada.Header)
 		}
+		if cfg.Mode == ModeRaw && b.IsEmulatedCard() { // only Soft-RoCE refuses it
+			continue
+		}
 		cfg.ArrivalOrder = cfg.Mode.isUDP()
 		_, err := Listen(t.Context(), onDeviceB(), ring, cfg)
 		check.Says(t, err, want)

@@ -104,6 +104,8 @@ func (r *Receiver) open(ctx context.Context, address string) error {
 	if r.cfg.Mode != ModeUDP {
 		return r.openFabric(ctx, address)
 	}
+	// Only a hint: without it the first lap of the ring takes the page faults.
+	_ = unix.Madvise(r.sink.memory, unix.MADV_POPULATE_WRITE)
 	r.drops.watchSockets(r.sockets)
 	for i := range r.sockets {
 		r.readers = append(r.readers, newSocketReader(r, i))

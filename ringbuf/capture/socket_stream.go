@@ -67,6 +67,7 @@ func newSocketReader(r *Receiver, address int) *socketReader {
 		socket: r.sockets[address], receiver: r, memory: make([]byte, batch*slotSize), messages: make([]message, batch),
 		vectors: make([]unix.Iovec, batch), senders: make([]unix.RawSockaddrInet4, batch), controls: make([]control, batch),
 	}
+	clear(s.memory) // so that the first packets wait for no page faults
 	s.next.address = address
 	for i := range batch {
 		s.vectors[i] = unix.Iovec{Base: &s.memory[i*slotSize+slotHeadroom], Len: slotSize - slotHeadroom}

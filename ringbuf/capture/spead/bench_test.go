@@ -82,7 +82,6 @@ func (r trial) ours(b *testing.B) result {
 	defer cancel()
 	key := ringtest.Key(b)
 	ring := check.Must(ringbuf.Create(key, ringbuf.Config{BlockSize: (1 << 20) / r.heapSize() * r.heapSize(), Blocks: 16}))
-	clear(ring.Memory()) // a ring in use has its pages
 	cfg := capture.Config{Mode: capture.ModeUDP, Header: new(dada.Header), SocketBuffer: socketBuffer(), Single: true}
 	check.OK(b, spead.Stream{HeapSize: r.heapSize(), Timestamp: spead.HeapCounter}.Configure(&cfg))
 	receiver, reader := check.Must(capture.Listen(ctx, loopback.Address, ring, cfg)), check.Must(ring.LockReader(ctx))

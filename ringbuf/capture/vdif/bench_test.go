@@ -67,7 +67,6 @@ func (c *bench) run(b *testing.B) {
 func BenchmarkPlacing(b *testing.B) {
 	defer slog.SetLogLoggerLevel(slog.SetLogLoggerLevel(slog.LevelError))
 	ring := ringtest.New(b, ringbuf.Config{BlockSize: 1024 * benchFrameSize, Blocks: benchFrames/1024 + 2})
-	clear(ring.Memory()) // a ring in use has its pages
 	plain := &bench{ring: ring, cfg: capture.Config{PacketSize: benchFrameSize, Sequence: capture.Sequence{Width: 8}, Header: new(dada.Header)}}
 	framed := &bench{ring: ring, cfg: capture.Config{PacketSize: benchFrameSize}}
 	threads := []int{1, 3, 5, 7, 0, 2, 4, 6}

@@ -35,7 +35,7 @@ type Call struct {
 	watch      *watch
 	sync       result  // of Do, which may be running on behalf of Go
 	outcome    *result // one of the two; nil unless the engine has the call
-	delivered  []byte  // the Reply that the engine set last
+	delivered  []byte  // the last Reply that an interceptor got from the engine
 }
 
 // Wait blocks until a call begun by [Client.Go] has ended, and returns its

@@ -92,7 +92,7 @@ func (c *Client) intercept(cfg ClientConfig) {
 	for _, intercept := range slices.Backward(cfg.Interceptors) {
 		next := c.invoke
 		if next == nil {
-			next = c.do
+			next = c.doIntercepted
 		}
 		c.invoke = func(ctx context.Context, call *Call) error { return intercept(ctx, call, next) }
 	}
@@ -129,7 +129,7 @@ func (c *Client) call(ctx context.Context, method string, request, reply []byte)
 	err := c.do(ctx, call)
 	reply, md := call.Reply, call.ReplyMetadata
 	call.Request, call.Reply = nil, nil
-	call.ReplyMetadata, call.delivered = nil, nil
+	call.ReplyMetadata = nil
 	callPool.Put(call)
 	return reply, md, err
 }
@@ -147,6 +147,12 @@ func (c *Client) Do(ctx context.Context, call *Call) error {
 	if address(call.Reply) != address(call.delivered) && address(call.Reply) != address(room) {
 		call.Reply = append(room[:0], call.Reply...)
 	}
+	return err
+}
+
+func (c *Client) doIntercepted(ctx context.Context, call *Call) error {
+	err := c.do(ctx, call)
+	call.delivered = call.Reply
 	return err
 }
 
@@ -228,7 +234,10 @@ func (c *Client) check(ctx context.Context, call *Call) (err *Error) {
 	if md == nil {
 		md, _ = ctx.Value(metadataKey{}).(Metadata)
 	}
-	call.head, err = appendMetadata(append(call.head[:0], call.Method...), md)
+	call.head = append(call.head[:0], call.Method...)
+	if len(md) > 0 {
+		call.head, err = appendMetadata(call.head, md)
+	}
 	return err
 }
 

@@ -49,6 +49,11 @@ type clientSlot struct {
 // unsent tells whether the server lacks part of the request.
 func (s *clientSlot) unsent() bool { return s.out != nil && s.out.unsent() }
 
+// isSmallCall tells whether the slot holds nothing but a caller who waits.
+func (s *clientSlot) isSmallCall() bool {
+	return s.call != nil && !s.isStream && s.out == nil && s.in == nil && s.charged == 0
+}
+
 func newClientConn(s *subchannel, l link.Link, own, peer wire.Hello) *clientConn {
 	c := &clientConn{subchannel: s, allowance: peer.Allowance}
 	c.conn = conn{mu: &s.mu, endpoint: &s.client.endpoint, tally: &s.tally, role: c}
@@ -93,9 +98,11 @@ func (*clientConn) Completed(int) {}
 
 // sendAndWatchLocked has what is packed sent, and sees to it that somebody polls.
 func (c *clientConn) sendAndWatchLocked() {
-	if c.inFlight > 1 {
+	switch {
+	case c.flushDue:
+	case c.inFlight > 1:
 		c.sendSoonLocked()
-	} else {
+	default:
 		c.sendLocked()
 	}
 	c.port.Watch()
@@ -250,11 +257,16 @@ func (c *clientConn) vacateLocked(s *clientSlot) {
 	c.discardLocked(s)
 	c.detachLocked(s)
 	c.allowance += s.charged
-	s.busy, s.charged = false, 0
-	c.freeSlots = append(c.freeSlots, s.id.Slot())
+	s.charged = 0
 	if s.isStream {
 		c.streams--
 	}
+	c.freeSlotLocked(s)
+}
+
+func (c *clientConn) freeSlotLocked(s *clientSlot) {
+	s.busy, s.call = false, nil
+	c.freeSlots = append(c.freeSlots, s.id.Slot())
 	c.inFlight--
 	if c.inFlight == 0 {
 		c.port.Expect(false)

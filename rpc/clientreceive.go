@@ -8,8 +8,22 @@ import (
 	"github.com/goverbs/goverbs/rpc/internal/wire"
 )
 
-func (c *clientConn) messageLocked(m *wire.Message, head, payload []byte) error {
+func (c *clientConn) messageLocked(m *wire.Message, body []byte) error {
 	s := c.slotLocked(m.ID)
+	// The commonest message needs none of the other's care.
+	if s != nil && s.isSmallCall() && m.IsPlainReply() && len(body) <= c.info.MaxMessageSize {
+		call := s.call
+		call.Reply = append(call.Reply, body...)
+		c.freeSlotLocked(s)
+		c.answered++
+		c.subchannel.endLocked(call, nil)
+		return nil
+	}
+	return c.otherMessageLocked(s, m, body)
+}
+
+func (c *clientConn) otherMessageLocked(s *clientSlot, m *wire.Message, body []byte) error {
+	head, payload := m.Split(body)
 	limit := c.info.MaxMessageSize
 	switch {
 	case s == nil || m.Kind == wire.KindRequest:
@@ -19,8 +33,8 @@ func (c *clientConn) messageLocked(m *wire.Message, head, payload []byte) error 
 	case m.Kind == wire.KindHeader || m.Kind == wire.KindReply && s.isStream:
 		limit = 0
 	}
-	if err := m.Check(limit); err != nil {
-		return err
+	if !m.Within(limit) {
+		return m.Violation()
 	}
 	if m.Kind != wire.KindReply {
 		return c.streamMessageLocked(s, m, head, payload)
@@ -87,7 +101,7 @@ func (c *clientConn) answerLocked(s *clientSlot, m *wire.Message, head, payload 
 		c.answered++
 		call.ReplyMetadata = md
 		if code == OK {
-			call.Reply, call.delivered = payload, payload
+			call.Reply = payload
 		}
 		c.subchannel.endLocked(call, failure)
 	}

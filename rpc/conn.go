@@ -23,8 +23,8 @@ import (
 // A role is the half of the engine in which clients and servers differ.
 type role interface {
 	link.Sink
-	// messageLocked takes a message's frame. The bytes are valid until it returns.
-	messageLocked(m *wire.Message, head, payload []byte) error
+	// messageLocked takes a message's frame. The body is valid until it returns.
+	messageLocked(m *wire.Message, body []byte) error
 	// frameLocked takes any other frame but Ping and Pong.
 	frameLocked(f *wire.Frame) error
 	// fillLocked packs what was waiting for room, and moves bulk bytes.
@@ -106,7 +106,13 @@ func (c *conn) Receive(b []byte) {
 	c.heard = c.heard || len(b) > 0
 	for len(b) > 0 && c.err == nil {
 		f, rest, err := c.decoder.Next(b)
-		if f != nil {
+		switch {
+		case f == nil:
+		case f.IsMessage():
+			c.workLocked()
+			f.Message(&c.message)
+			err = c.role.messageLocked(&c.message, f.Body)
+		default:
 			err = c.handleLocked(f)
 		}
 		if err != nil {
@@ -126,12 +132,6 @@ func (c *conn) handleLocked(f *wire.Frame) error {
 		return nil
 	case wire.KindPong:
 		return nil
-	case wire.KindRequest, wire.KindReply, wire.KindItem, wire.KindHeader:
-		c.workLocked()
-		m := &c.message
-		f.Message(m)
-		headSize := min(int(m.HeadSize), len(f.Body))
-		return c.role.messageLocked(m, f.Body[:headSize], f.Body[headSize:])
 	default:
 		c.workLocked()
 		return c.role.frameLocked(f)

@@ -40,6 +40,13 @@ func TestFaults(t *testing.T) {
 					defer handlers.RUnlock()
 					return ledger.Handle(ctx, req)
 				}}
+				cfg.Server.StreamInterceptors = []rpc.StreamServerInterceptor{func(ctx context.Context, req *rpc.Request, stream rpc.ServerStream, _ rpc.StreamHandler) error {
+					if !handlers.TryRLock() {
+						return errors.New("the test is over")
+					}
+					defer handlers.RUnlock()
+					return ledger.HandleStream(ctx, req, stream)
+				}}
 				s, c := tr.Pair(t, cfg)
 				ctx, stop := context.WithCancel(t.Context())
 				defer stop()

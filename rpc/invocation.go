@@ -101,7 +101,11 @@ func (call *serverCall) setAnswer(reply []byte, err error, maxReply int) {
 			call.size += len(part)
 		}
 	}
-	head, badMetadata := appendMetadata(call.head[:0], v.ReplyMetadata)
+	head := call.head[:0]
+	var badMetadata *Error
+	if len(v.ReplyMetadata) > 0 {
+		head, badMetadata = appendMetadata(head, v.ReplyMetadata)
+	}
 	switch {
 	case err != nil:
 		call.failWith(err)

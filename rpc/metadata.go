@@ -28,9 +28,6 @@ func WithMetadata(ctx context.Context, md Metadata) context.Context {
 }
 
 func appendMetadata(b []byte, md Metadata) ([]byte, *Error) {
-	if len(md) == 0 {
-		return b, nil
-	}
 	if size := wire.MetadataSize(md); size > wire.MaxMetadataSize {
 		return b, newError(InvalidArgument, "the metadata takes %d bytes, and the limit is %d", size, wire.MaxMetadataSize)
 	}

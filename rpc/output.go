@@ -53,22 +53,21 @@ func (c *conn) signalLocked(s wire.Signal) { c.out = s.Append(c.out) }
 // packLocked packs a message's frame, and returns what must follow it, or nil.
 func (c *conn) packLocked(m *wire.Message, head, payload []byte) *outbound {
 	m.Fit(len(head), len(payload), c.info.PacketSize)
-	c.out = m.Append(c.out)
 	c.workLocked()
 	if m.Whole() {
-		c.out = append(append(c.out, head...), payload...)
+		c.out = m.Append(c.out, head, payload)
 		return nil
 	}
 	return c.packLargeLocked(m, head, [][]byte{payload})
 }
 
-// packLargeLocked follows the header of a message that is not whole.
+// packLargeLocked is packLocked for a message that has been fitted, and is not whole.
 func (c *conn) packLargeLocked(m *wire.Message, head []byte, payload [][]byte) *outbound {
 	o := &outbound{id: m.ID, head: head, parts: payload, left: int(m.Size), asData: c.bulk == nil}
 	if m.Flags&wire.HeadFollows == 0 {
-		c.out = append(c.out, head...)
 		o.head = nil
 	}
+	c.out = m.Append(c.out, head[:m.InlineSize()], nil)
 	return o
 }
 

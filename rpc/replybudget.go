@@ -27,6 +27,7 @@ type replyCharge struct {
 	expected, unsent int
 	unproven         bool
 	admitted         bool // it may start
+	counted          bool // any of these is set
 }
 
 // replyLimit is for each connection.
@@ -53,6 +54,7 @@ func (c *serverConn) admitLocked(call *serverCall) bool {
 }
 
 func (c *serverConn) expectReplyLocked(call *serverCall, size int) {
+	call.counted = true
 	if size >= 0 {
 		call.expected = size
 		c.expected += size
@@ -80,11 +82,14 @@ func (c *serverConn) learnLocked(call *serverCall) {
 
 // chargeReplyLocked replaces a call's charge by size bytes that are unsent.
 func (c *serverConn) chargeReplyLocked(call *serverCall, size int) {
+	if size > smallReply || call.counted {
+		c.rechargeLocked(call, size)
+	}
+}
+
+func (c *serverConn) rechargeLocked(call *serverCall, size int) {
 	if size <= smallReply {
 		size = 0
-	}
-	if size == 0 && call.replyCharge == (replyCharge{}) {
-		return
 	}
 	if call.unproven {
 		c.unproven[call.method]--
@@ -93,7 +98,7 @@ func (c *serverConn) chargeReplyLocked(call *serverCall, size int) {
 	c.expected -= call.expected
 	c.unsent += change
 	c.server.replyMemory.Add(int64(change))
-	call.replyCharge = replyCharge{unsent: size}
+	call.replyCharge = replyCharge{unsent: size, counted: size > 0}
 	c.returned = true
 	if change < 0 && c.roomMade != nil {
 		close(c.roomMade)
@@ -111,7 +116,7 @@ func (c *serverConn) reconsiderLocked() {
 	held := c.held[:0]
 	for _, call := range c.held {
 		if c.admitLocked(call) {
-			call.admitted = true
+			call.admitted, call.counted = true, true
 			c.ready.Push(call)
 		} else {
 			held = append(held, call)

@@ -261,11 +261,10 @@ func (c *serverConn) packAnswerLocked(call *serverCall) bool {
 
 func (c *serverConn) packSlicesLocked(m *wire.Message, call *serverCall) *outbound {
 	m.Fit(len(call.head), call.size, c.info.PacketSize)
-	c.out = m.Append(c.out)
 	if !m.Whole() {
 		return c.packLargeLocked(m, call.head, call.slices)
 	}
-	c.out = append(c.out, call.head...)
+	c.out = m.Append(c.out, call.head, nil)
 	for _, part := range call.slices {
 		c.out = append(c.out, part...)
 	}

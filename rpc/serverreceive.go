@@ -8,9 +8,10 @@ import (
 	"github.com/goverbs/goverbs/rpc/internal/wire"
 )
 
-func (c *serverConn) messageLocked(m *wire.Message, head, payload []byte) error {
-	if err := m.Check(c.info.MaxMessageSize); err != nil {
-		return err
+func (c *serverConn) messageLocked(m *wire.Message, body []byte) error {
+	head, payload := m.Split(body)
+	if !m.Within(c.info.MaxMessageSize) {
+		return m.Violation()
 	}
 	if m.Kind == wire.KindItem {
 		return c.itemLocked(m, payload)

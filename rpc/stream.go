@@ -145,7 +145,9 @@ func (st *stream) growLocked(count int) error {
 // stopSendingLocked fails the present Send and all later ones. It tells whether
 // a message was cut off.
 func (st *stream) stopSendingLocked(err error) (cut bool) {
-	st.sendErr = err
+	if st.sendErr == nil {
+		st.sendErr = err
+	}
 	if o := st.out; o != nil && !o.finished {
 		cut = o.unsent()
 		st.conn.dropLocked(o)

@@ -7,9 +7,11 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"math/rand/v2"
 	"net/netip"
 	"os"
 	"os/signal"
+	"runtime"
 	"strings"
 	"syscall"
 	"testing"
@@ -108,10 +110,10 @@ func burst(t *testing.T, n int, clients ...*rpc.Client) {
 
 // A job is the argument of a role.
 type job struct {
-	URL    string
-	Config rpc.Config
-	Ledger string // the path of a fault test's
-	Size   int
+	URL           string
+	Config        rpc.Config
+	Ledger        string // the path of a fault test's
+	Size, Clients int
 }
 
 func (j job) command(t testing.TB, role testenv.Role) testenv.Command {
@@ -157,7 +159,7 @@ func rdmaFilesLeft() error {
 }
 
 func holdsNothing(stats rpc.Stats) error {
-	if stats.InFlight+stats.Connections+stats.MetadataPoolBytes+stats.DataPoolBytes != 0 {
+	if stats.InFlight+stats.OpenStreams+stats.Connections+stats.MetadataPoolBytes+stats.DataPoolBytes != 0 {
 		return fmt.Errorf("something is still held at the end: %+v", stats)
 	}
 	return nil
@@ -170,6 +172,11 @@ var serverRole = newRole("server", func(ctx context.Context, j job, ledger *suit
 	}
 	rpcload.Register(s)
 	s.Handle("ledger", ledger.Handle)
+	s.HandleStream("ledger", ledger.HandleStream)
+	s.HandleStream("echo", suite.EchoStream)
+	s.Handle("goroutines", func(context.Context, *rpc.Request) ([]byte, error) {
+		return fmt.Append(nil, runtime.NumGoroutine()), nil
+	})
 	l, err := s.Listen(ctx, j.URL)
 	if err != nil {
 		return err
@@ -190,17 +197,22 @@ var clientRole = newRole("client", func(ctx context.Context, j job, ledger *suit
 	if ledger != nil {
 		err = ledger.Load(ctx, c, 8)
 	} else {
-		ctx, cancel := context.WithTimeout(ctx, 2*suite.Patience)
-		defer cancel()
-		request := suite.Pattern(j.Size, 0)
-		var reply []byte
-		if reply, err = c.Call(ctx, "echo", request, nil); err == nil && !bytes.Equal(reply, request) {
-			err = errors.New("a wrong reply")
-		}
+		err = verifiedEcho(ctx, c, j.Size)
 		fmt.Println("stalls:", c.Stats().PoolStalls)
 	}
 	return errors.Join(err, c.Close(), holdsNothing(c.Stats()))
 })
+
+func verifiedEcho(ctx context.Context, c *rpc.Client, size int) error {
+	ctx, cancel := context.WithTimeout(ctx, 2*suite.Patience)
+	defer cancel()
+	request := suite.Pattern(size, rand.Uint64())
+	reply, err := c.Call(ctx, "echo", request, nil)
+	if err == nil && !bytes.Equal(reply, request) {
+		return errors.New("a wrong reply")
+	}
+	return err
+}
 
 func startServer(t testing.TB, command testenv.Command) (server *testenv.Process, url string) {
 	server = testenv.Start(t, command)

@@ -175,7 +175,7 @@ func Request(id wire.ID, method string, flags wire.Flags, size int, inline strin
 }
 
 // Frame encodes a message's frame.
-func Frame(m wire.Message, inline string) []byte { return append(m.Append(nil), inline...) }
+func Frame(m wire.Message, inline string) []byte { return m.Append(nil, nil, []byte(inline)) }
 
 // Data encodes a Data frame.
 func Data(id wire.ID, data string) []byte {

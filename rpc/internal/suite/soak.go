@@ -141,8 +141,55 @@ func (l *Ledger) Handle(_ context.Context, req *rpc.Request) ([]byte, error) {
 	return Pattern(size, ^id), nil
 }
 
+// HandleStream is the stream "ledger": the request comes in two messages, and
+// the reply goes in three.
+func (l *Ledger) HandleStream(ctx context.Context, req *rpc.Request, stream rpc.ServerStream) error {
+	for message, err := range rpc.Messages(stream.Recv) {
+		if err != nil {
+			return err
+		}
+		req.Payload = append(req.Payload, message...)
+	}
+	reply, err := l.Handle(ctx, req)
+	if err != nil {
+		return err
+	}
+	return sendIn(3, reply, stream.Send)
+}
+
+func sendIn(parts int, data []byte, send func([]byte) error) error {
+	for i := range parts {
+		if err := send(data[i*len(data)/parts : (i+1)*len(data)/parts]); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// exchange is a call of "ledger", or a stream in its place.
+func exchange(ctx context.Context, c *rpc.Client, asStream bool, request, room []byte) ([]byte, error) {
+	if !asStream {
+		return c.Call(ctx, "ledger", request, room)
+	}
+	stream, err := c.OpenStream(ctx, "ledger")
+	if err != nil {
+		return nil, err
+	}
+	if sendIn(2, request, stream.Send) == nil {
+		_ = stream.CloseSend()
+	}
+	var reply []byte
+	for message, err := range rpc.Messages(stream.Recv) {
+		if err != nil {
+			return nil, err
+		}
+		reply = append(reply, message...)
+	}
+	return reply, nil
+}
+
 // Load makes calls from several goroutines until ctx ends. Half of them use a
-// Buffer, and some calls have deadlines that they may well miss.
+// Buffer, some calls have deadlines that they may well miss, and some are streams.
 func (l *Ledger) Load(ctx context.Context, c *rpc.Client, goroutines int) error {
 	const room = 300_000 + requestHeader
 	errs := make([]error, goroutines)
@@ -182,7 +229,7 @@ func (l *Ledger) call(c *rpc.Client, id uint64, request, room []byte) (outcome u
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), timeout)
 	defer cancel()
-	reply, err := c.Call(ctx, "ledger", request, room)
+	reply, err := exchange(ctx, c, id%7 == 3, request, room)
 	switch code := rpc.CodeOf(err); {
 	case err == nil && bytes.Equal(reply, Pattern(replySize, ^id)):
 		l.header.succeeded.Add(1)

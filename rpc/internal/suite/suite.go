@@ -20,6 +20,9 @@ import (
 // Patience bounds every wait for something that must happen.
 const Patience = 60 * time.Second
 
+// Quiet logs nothing.
+var Quiet = slog.New(slog.DiscardHandler)
+
 // A Transport says how to test one transport.
 type Transport struct {
 	// URL returns a new address to listen at.
@@ -72,7 +75,7 @@ func (tr Transport) load(n int) int {
 
 func (tr Transport) config(cfg rpc.Config) rpc.Config {
 	if cfg.Logger == nil {
-		cfg.Logger = slog.New(slog.DiscardHandler)
+		cfg.Logger = Quiet
 	}
 	if tr.Configure != nil {
 		tr.Configure(&cfg)

@@ -32,8 +32,8 @@ type Chunk struct {
 func (f *Frame) Chunk() Chunk {
 	c := Chunk{
 		Kind: f.Kind(), ID: f.ID(),
-		Key: le.Uint32(f.header[8:]), Size: int(le.Uint32(f.header[12:])), Address: le.Uint64(f.header[16:]),
-		NoMemory: f.header[1]&chunkNoMemory != 0, Summed: len(f.Body) == sumSize,
+		Key: f.header.at8(), Size: int(f.header.at12()), Address: f.header.at16,
+		NoMemory: f.header.flags()&chunkNoMemory != 0, Summed: len(f.Body) == sumSize,
 	}
 	if c.Summed {
 		c.Sum = le.Uint64(f.Body)
@@ -50,7 +50,7 @@ func (c Chunk) Append(b []byte) []byte {
 	if c.Summed {
 		flags |= chunkSummed
 	}
-	b = appendHeader(b, c.Kind, flags, 0, c.ID, c.Key, uint32(c.Size), c.Address)
+	b = newHeader(c.Kind, flags, 0, c.ID, c.Key, uint32(c.Size), c.Address).append(b)
 	if c.Summed {
 		b = le.AppendUint64(b, c.Sum)
 	}
@@ -66,12 +66,12 @@ type Piece struct {
 
 // Piece decodes a Data or a Written.
 func (f *Frame) Piece() Piece {
-	return Piece{Kind: f.Kind(), ID: f.ID(), Size: int(le.Uint32(f.header[12:]))}
+	return Piece{Kind: f.Kind(), ID: f.ID(), Size: int(f.header.at12())}
 }
 
 // Append encodes the header.
 func (p Piece) Append(b []byte) []byte {
-	return appendHeader(b, p.Kind, 0, 0, p.ID, 0, uint32(p.Size), 0)
+	return newHeader(p.Kind, 0, 0, p.ID, 0, uint32(p.Size), 0).append(b)
 }
 
 // Checksum guards against a device that reports a broken Read as a success.

@@ -9,8 +9,9 @@ type Decoder struct {
 	PacketSize int
 
 	frame   Frame
-	got     int // bytes of the header
-	missing int // bytes of the body
+	header  [HeaderSize]byte // one that is split
+	got     int              // bytes of it
+	missing int              // bytes of the body
 	partial []byte
 }
 
@@ -18,17 +19,26 @@ type Decoder struct {
 // if more bytes are needed, and is otherwise valid until the next call.
 func (d *Decoder) Next(b []byte) (f *Frame, rest []byte, err error) {
 	f = &d.frame
-	if d.got < HeaderSize {
-		if d.got == 0 && len(b) >= HeaderSize {
-			f.header = [HeaderSize]byte(b)
-			d.got, b = HeaderSize, b[HeaderSize:]
-		} else {
-			n := copy(f.header[d.got:], b)
-			d.got, b = d.got+n, b[n:]
-			if d.got < HeaderSize {
-				return nil, nil, nil
-			}
+	if d.got == 0 && len(b) >= HeaderSize {
+		f.header.parse((*[HeaderSize]byte)(b))
+		if end := HeaderSize + f.bodySize(); end <= len(b) && end <= d.PacketSize {
+			f.Body = b[HeaderSize:end]
+			return f, b[end:], nil
 		}
+	}
+	return d.nextPart(b)
+}
+
+// nextPart is Next for a frame that is split, or too long.
+func (d *Decoder) nextPart(b []byte) (f *Frame, rest []byte, err error) {
+	f = &d.frame
+	if d.got < HeaderSize {
+		n := copy(d.header[d.got:], b)
+		d.got, b = d.got+n, b[n:]
+		if d.got < HeaderSize {
+			return nil, nil, nil
+		}
+		f.header.parse(&d.header)
 		d.missing = f.bodySize()
 		if d.missing > d.PacketSize-HeaderSize && f.Kind() != KindData {
 			return nil, nil, Violation("a frame of %d bytes, where %d were agreed", HeaderSize+d.missing, d.PacketSize)

@@ -32,27 +32,57 @@ const (
 // typed view that suits its kind.
 type Frame struct {
 	// header is a copy, since the peer may be able to change what it has sent.
-	header [HeaderSize]byte
+	header header
 	Body   []byte
 }
 
+// A header is the three words of a frame. What its fields mean depends on the
+// kind, so they are named for their offsets.
+type header struct{ first, second, at16 uint64 }
+
+func newHeader(kind Kind, flags uint8, at2 uint16, id ID, at8, at12 uint32, at16 uint64) header {
+	return header{firstWord(kind, flags, at2, id), secondWord(at8, at12), at16}
+}
+
+func firstWord(kind Kind, flags uint8, at2 uint16, id ID) uint64 {
+	return uint64(kind) | uint64(flags)<<8 | uint64(at2)<<16 | uint64(id)<<32
+}
+
+func secondWord(at8, at12 uint32) uint64 { return uint64(at8) | uint64(at12)<<32 }
+
+func (h *header) flags() uint8 { return uint8(h.first >> 8) }
+func (h *header) at2() uint16  { return uint16(h.first >> 16) }
+func (h *header) at8() uint32  { return uint32(h.second) }
+func (h *header) at12() uint32 { return uint32(h.second >> 32) }
+
+func (h *header) parse(b *[HeaderSize]byte) {
+	h.first = le.Uint64(b[0:])
+	h.second = le.Uint64(b[8:])
+	h.at16 = le.Uint64(b[16:])
+}
+
+func (h header) append(b []byte) []byte {
+	return le.AppendUint64(le.AppendUint64(le.AppendUint64(b, h.first), h.second), h.at16)
+}
+
 // Kind returns the frame's kind.
-func (f *Frame) Kind() Kind { return Kind(f.header[0]) }
+func (f *Frame) Kind() Kind { return Kind(f.header.first) }
 
 // ID names the call or the stream.
-func (f *Frame) ID() ID { return ID(le.Uint32(f.header[4:])) }
+func (f *Frame) ID() ID { return ID(f.header.first >> 32) }
+
+// IsMessage tells whether the frame is a [Message].
+func (f *Frame) IsMessage() bool { return f.Kind() >= KindRequest && f.Kind() <= KindHeader }
 
 func (f *Frame) bodySize() int {
-	switch f.Kind() {
-	case KindRequest, KindReply, KindItem, KindHeader:
-		return inlineSize(Flags(f.header[1]), le.Uint32(f.header[8:]), le.Uint32(f.header[12:]))
-	case KindData:
-		return f.Piece().Size
-	case KindOffer:
-		if f.header[1]&chunkSummed != 0 {
-			return sumSize
-		}
-	default:
+	h := &f.header
+	switch {
+	case f.IsMessage():
+		return inlineSize(Flags(h.flags()), h.at8(), h.at12())
+	case f.Kind() == KindData:
+		return int(h.at12())
+	case f.Kind() == KindOffer && h.flags()&chunkSummed != 0:
+		return sumSize
 	}
 	return 0
 }
@@ -67,10 +97,3 @@ func (id ID) Slot() int { return int(id & (1<<slotBits - 1)) }
 
 // Next returns the ID of the slot's next use.
 func (id ID) Next() ID { return id + 1<<slotBits }
-
-// appendHeader lays out the fields that all kinds share the places of.
-func appendHeader(b []byte, kind Kind, flags uint8, at2 uint16, id ID, at8, at12 uint32, at16 uint64) []byte {
-	b = le.AppendUint64(b, uint64(kind)|uint64(flags)<<8|uint64(at2)<<16|uint64(id)<<32)
-	b = le.AppendUint64(b, uint64(at8)|uint64(at12)<<32)
-	return le.AppendUint64(b, at16)
-}

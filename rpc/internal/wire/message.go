@@ -1,6 +1,9 @@
 package wire
 
-import "time"
+import (
+	"slices"
+	"time"
+)
 
 // The limits of a message.
 const (
@@ -44,22 +47,36 @@ type Message struct {
 // Message decodes a Request, a Reply, an Item or a Header into m.
 func (f *Frame) Message(m *Message) {
 	m.Kind = f.Kind()
-	m.Flags = Flags(f.header[1])
-	m.MethodSize = le.Uint16(f.header[2:])
+	m.Flags = Flags(f.header.flags())
+	m.MethodSize = f.header.at2()
 	m.Code = m.MethodSize
 	m.ID = f.ID()
-	m.HeadSize = le.Uint32(f.header[8:])
-	m.Size = le.Uint32(f.header[12:])
-	m.Timeout = time.Duration(min(le.Uint64(f.header[16:]), uint64(MaxTimeout)))
+	m.HeadSize = f.header.at8()
+	m.Size = f.header.at12()
+	m.Timeout = time.Duration(min(f.header.at16, uint64(MaxTimeout)))
 }
 
-// Append encodes the header. What [Message.InlineSize] counts must come next.
-func (m *Message) Append(b []byte) []byte {
+// Append encodes the header, and then what there is of head and payload. That
+// and whatever is appended next must add up to [Message.InlineSize].
+func (m *Message) Append(b, head, payload []byte) []byte {
 	methodSizeOrCode := m.Code
 	if m.Kind == KindRequest {
 		methodSizeOrCode = m.MethodSize
 	}
-	return appendHeader(b, m.Kind, uint8(m.Flags), methodSizeOrCode, m.ID, m.HeadSize, m.Size, uint64(m.Timeout))
+	start, end := len(b), len(b)+HeaderSize+len(head)+len(payload)
+	if end > cap(b) {
+		b = slices.Grow(b, end-start)
+	}
+	frame := b[start:end]
+	le.PutUint64(frame[16:], uint64(m.Timeout))
+	le.PutUint64(frame[8:], secondWord(m.HeadSize, m.Size))
+	le.PutUint64(frame, firstWord(m.Kind, uint8(m.Flags), methodSizeOrCode, m.ID))
+	body := frame[HeaderSize:]
+	if len(head) > 0 {
+		body = body[copy(body, head):]
+	}
+	copy(body, payload)
+	return b[:end]
 }
 
 // Fit sets the sizes, and the flags that say what doesn't fit a frame of
@@ -94,13 +111,24 @@ func inlineSize(flags Flags, headSize, size uint32) int {
 	return int(headSize) + int(size)
 }
 
-// Check refuses a message that breaks the limits.
-func (m *Message) Check(maxPayload int) error {
-	switch {
-	case int(m.Size) > maxPayload || m.HeadSize > MaxMethodSize+MaxMetadataSize:
-		return Violation("a message of %d+%d bytes exceeds the agreed limit", m.HeadSize, m.Size)
-	case !m.Whole() && m.LaterSize() == 0:
-		return Violation("a message announces later frames, and has nothing for them")
-	}
-	return nil
+// Within tells whether a message keeps the limits.
+func (m *Message) Within(maxPayload int) bool {
+	return int(m.Size) <= maxPayload && m.HeadSize <= MaxMethodSize+MaxMetadataSize &&
+		(m.Whole() || m.Size > 0 || m.Flags&HeadFollows != 0 && m.HeadSize > 0)
+}
+
+// Violation is the error for a message that is not Within the limits.
+func (m *Message) Violation() error {
+	return Violation("a message of %d+%d bytes exceeds the agreed limit, or has nothing for the frames that it announces", m.HeadSize, m.Size)
+}
+
+// Split cuts the body of a message's frame into what there is of its two parts.
+func (m *Message) Split(body []byte) (head, payload []byte) {
+	at := min(int(m.HeadSize), len(body))
+	return body[:at], body[at:]
+}
+
+// IsPlainReply tells whether m is a success that is whole, and has no metadata.
+func (m *Message) IsPlainReply() bool {
+	return m.Kind == KindReply && m.Flags == 0 && m.Code == 0 && m.HeadSize == 0
 }

@@ -75,6 +75,15 @@ func (r *Request) AfterReply(f func()) {
 	}
 }
 
+// Connection returns a context that is the same for all requests of one
+// connection, and ends when that does. It suits state that is kept for a client.
+func (r *Request) Connection() context.Context {
+	if r.invocation == nil {
+		return context.Background()
+	}
+	return r.invocation.origin.ctx
+}
+
 // A HandlerOption changes how a method is served.
 type HandlerOption func(*method)
 

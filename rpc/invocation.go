@@ -26,6 +26,8 @@ type invocation struct {
 type origin struct {
 	conn        atomic.Pointer[serverConn]
 	intercepted bool
+	ctx         context.Context // ends with the connection
+	cancel      context.CancelFunc
 }
 
 // extras is what few calls have.

@@ -4,6 +4,7 @@ package rpc
 // which frees its slot.
 
 import (
+	"context"
 	"sync"
 
 	"github.com/goverbs/goverbs/rpc/internal/link"
@@ -78,6 +79,7 @@ func newServerConn(s *Server) *serverConn {
 	c := &serverConn{server: s}
 	c.conn = conn{mu: &c.lock, endpoint: &s.endpoint, tally: &c.ownTally, role: c}
 	c.origin = &origin{intercepted: len(s.config.Interceptors) > 0}
+	c.origin.ctx, c.origin.cancel = context.WithCancel(context.Background())
 	c.origin.conn.Store(c)
 	c.allowance = s.endpoint.hello.Allowance
 	c.handlers.Granted = c.handlerGranted
@@ -316,6 +318,7 @@ func (c *serverConn) trimLocked() {
 
 func (c *serverConn) failedLocked() {
 	c.server.disconnect()
+	c.origin.cancel()
 	c.withdrawLocked()
 	c.answers = pool.Queue[*serverCall]{}
 	for _, call := range c.slots {

@@ -5,6 +5,7 @@ package suite
 
 import (
 	"context"
+	"errors"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -156,18 +157,19 @@ func testNestedCalls(t *testing.T, tr Transport) {
 
 func testDepartedClients(t *testing.T, tr Transport) {
 	s := tr.Serve(t, rpc.Config{Server: rpc.ServerConfig{MaxConnections: 1}})
-	running, finish := make(chan struct{}), make(chan struct{})
+	running, finish := make(chan context.Context), make(chan struct{})
 	defer close(finish)
-	s.Handle("deaf", func(context.Context, *rpc.Request) ([]byte, error) {
-		running <- struct{}{}
+	s.Handle("deaf", func(_ context.Context, req *rpc.Request) ([]byte, error) {
+		running <- req.Connection()
 		<-finish
 		return nil, nil
 	})
 	for range 3 {
 		c := tr.Dial(t, s.URL, rpc.Config{})
 		Go(Context(t), c, "deaf", nil)
-		<-running
-		check.OK(t, c.Close())
+		connection := <-running
+		check.OK(t, errors.Join(connection.Err(), c.Close()))
+		<-connection.Done()
 		check.Eventually(t, "the client has left", func() bool { return s.Stats().Connections == 0 })
 	}
 }

@@ -10,7 +10,7 @@ var suites = []suite{
 	{name: "shmipc", pkg: "shmipc", pattern: "RoundTrip|32Goroutines|InPlace", flags: []string{"-benchtime", "200ms"}},
 	{name: "shmipc-one-core", pkg: "shmipc", pattern: "RoundTrip/shmipc|RoundTrip/socket", flags: []string{"-benchtime", "200ms", "-exec", "taskset -c 0"}},
 	{name: "shmipc-idle", pkg: "shmipc", pattern: "Idle", flags: once},
-	{name: "rpc-layer", pkg: "rpc", pattern: "Layer", flags: []string{"-benchtime", "200ms", "-cpu", "1"}},
+	{name: "rpc-layer", pkg: "rpc", pattern: "Layer|Reply", flags: []string{"-benchtime", "200ms", "-cpu", "1"}},
 	{name: "rpc-shm", pkg: "rpc", pattern: "Shm", flags: []string{"-benchtime", "200ms"}},
 	{name: "ucx", pkg: "bench/ucx", pattern: ".", flags: once},
 	{name: "ring", pkg: "ringbuf", pattern: "HandOff", flags: []string{"-benchtime", "200ms"}},
@@ -23,7 +23,7 @@ var suites = []suite{
 	{name: "verbs-6.1", pkg: "cmd/rpctool", pattern: "Pingpong|Bandwidth|Libfabric", flags: once, kernel: "6.1"},
 	{name: "verbs-6.12", pkg: "cmd/rpctool", pattern: "Pingpong", flags: once, kernel: "6.12"},
 	{name: "rpc", pkg: "bench/guest", pattern: "RPC", flags: once, kernel: "6.1"},
-	{name: "rpc-idle", pkg: "rpc/internal/rdmatest", pattern: "IdleServer", flags: once, kernel: "6.1"},
+	{name: "rpc-idle", pkg: "rpc/internal/rdmatest", pattern: "IdleConnections", flags: once, kernel: "6.1"},
 	{name: "stream", pkg: "rdmacm/stream", pattern: "Bulk", flags: []string{"-benchtime", "1000x"}, kernel: "6.1"},
 	{name: "transfer", pkg: "cmd/rpctool", pattern: "Transfer", flags: once, kernel: "6.1"},
 	{name: "capture", pkg: "ringbuf/capture", pattern: "WriteCapture", flags: once, kernel: "6.1"},
@@ -80,8 +80,12 @@ func mlx5Rows(batch string) []row {
 }
 
 var nativeRPCRows = []row{
-	rate("RPC layer alone, 32 B, batches of 256, one core", callRate("rpc-layer", "Layer/batch=256"), "", series{}, "calls/s"),
-	rate("RPC layer alone, batches of 32", callRate("rpc-layer", "Layer/batch=32"), "", series{}, "calls/s"),
+	rate("RPC layer alone, 32 B, depth 256, one core", callRate("rpc-layer", "Layer/default/depth=256"), "`Borrowed`", callRate("rpc-layer", "Layer/borrowed/depth=256"), "calls/s"),
+	rate("RPC layer alone, depth 32", callRate("rpc-layer", "Layer/default/depth=32"), "`Borrowed`", callRate("rpc-layer", "Layer/borrowed/depth=32"), "calls/s"),
+	cost("RPC layer alone, 1 MiB reply from a `Region`", nanoseconds("rpc-layer", "Reply/region/1024KiB"), "copied", nanoseconds("rpc-layer", "Reply/copied/1024KiB"), "ns"),
+	cost("RPC layer alone, 64 KiB reply from a `Region`", nanoseconds("rpc-layer", "Reply/region/64KiB"), "copied", nanoseconds("rpc-layer", "Reply/copied/64KiB"), "ns"),
+	cost("`rpc` over `shm://`, 64 B round trip", shmTrip.ours, "`Borrowed`", nanoseconds("rpc-shm", "Shm/borrowed/depth=1"), "ns"),
+	rate("`rpc` over `shm://`, 64 B, depth 32", shmRate.ours, "`Borrowed`", callRate("rpc-shm", "Shm/borrowed/depth=32"), "calls/s"),
 	shmTrip,
 	shmRate,
 }
@@ -125,6 +129,7 @@ var verbsRows = []row{
 
 var (
 	latency    = benchmark{"rpc", "RPCLatency"}
+	idleCrowd  = benchmark{"rpc-idle", "IdleConnections"}
 	smallCalls = benchmark{"rpc", "RPCDepth32/64B"}
 	pageCalls  = benchmark{"rpc", "RPCDepth32/4KiB"}
 
@@ -141,7 +146,9 @@ var (
 		rate("RPC, 4 KiB, depth 32", pageCalls.in("calls/s"), "gRPC", pageCalls.in("grpc-calls/s"), "calls/s"),
 		rate("RPC, 4 KiB, 32 goroutines", pageCalls.in("blocking-calls/s"), "gRPC", pageCalls.in("grpc-calls/s"), "calls/s"),
 		bandwidthRow("RPC, 1 MiB to `sink`", benchmark{"rpc", "RPCSink"}, "ib_read_bw", "ib_read_bw-MB/s"),
-		cost("RPC server, idle", series{"rpc-idle", "IdleServer", "%core"}, "", series{}, "% of a core"),
+		cost("RPC server, 1,000 idle connections", idleCrowd.in("%core"), "", series{}, "% of a core"),
+		cost("Its memory for each, the provider's rings aside", idleCrowd.in("KiB/conn"), "", series{}, "KiB"),
+		cost("RPC, 64 B, beside them", idleCrowd.in("beside-us"), "alone", idleCrowd.in("alone-us"), "µs"),
 	}
 )
 

@@ -234,3 +234,19 @@ func TestExample(t *testing.T) {
 		t.Errorf("it printed:\n%s", got)
 	}
 }
+
+func TestTutorial(t *testing.T) {
+	source := string(check.Must(os.ReadFile("../../../examples/greeter/main.go")))
+	page := string(check.Must(os.ReadFile("../../../docs/rpc-tutorial.md")))
+	for _, block := range strings.Split(page, "```go\n")[1:] {
+		if code, _, _ := strings.Cut(block, "```"); !strings.Contains(source, code) {
+			t.Errorf("the example lacks this code of the tutorial:\n%s", code)
+		}
+	}
+	_, b := testenv.Devices()
+	greeter := testenv.Build(t, "../../../examples/greeter")
+	_, url := startServer(t, testenv.Command{Path: greeter, Args: []string{"serve", urlAt(b.IPv4)}})
+	if got := testenv.Run(t, testenv.Command{Path: greeter, Args: []string{"call", url, "Ada"}}).Stdout; got != "\"Hello, Ada\"\n" {
+		t.Errorf("it printed %s", got)
+	}
+}

@@ -140,6 +140,9 @@ func (p *Slabs) Trim() error {
 // FreeIdle frees the slabs of which no block is taken.
 func (p *Slabs) FreeIdle() error { return p.freeIf(func(s *slab) bool { return s.taken == 0 }) }
 
+// Close frees all slabs. Their spans may still be given back, but not used.
+func (p *Slabs) Close() error { return p.freeIf(func(*slab) bool { return true }) }
+
 func (p *Slabs) freeIf(unwanted func(*slab) bool) (err error) {
 	var regions []*Region
 	p.mu.Lock()

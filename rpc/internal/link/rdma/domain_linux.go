@@ -91,7 +91,7 @@ func (d *domain) release() error {
 	if d.trimmer != nil {
 		d.trimmer.Stop()
 	}
-	return errors.Join(d.spares.FreeIdle(), d.sends.FreeIdle(), d.data.FreeIdle(), d.pd.Close(), d.device.Close())
+	return errors.Join(d.spares.Close(), d.sends.Close(), d.data.Close(), d.pd.Close(), d.device.Close())
 }
 
 func regionOf(mr *uverbs.MR, free func() error) *pool.Region {

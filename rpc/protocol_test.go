@@ -203,8 +203,10 @@ func FuzzClient(f *testing.F) {
 		read := make(chan struct{})
 		go func() {
 			defer close(read)
-			for range rpc.Messages(stream.Recv) {
-				continue
+			for _, err := range rpc.Messages(stream.Recv) {
+				if err != nil {
+					return
+				}
 			}
 		}()
 		peer.Send(first)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"net"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -18,6 +19,8 @@ type Channel struct {
 	context *Context
 	fd      int
 	file    *park.File
+
+	spareEvent atomic.Pointer[abi.CompEventDesc] // so that a lone waiter allocates nothing
 }
 
 // CreateChannel makes a completion channel.
@@ -61,9 +64,13 @@ func readEvent(ctx context.Context, file *park.File, event *abi.CompEventDesc) e
 // Next waits until a CQ that was armed with [CQ.Arm] has a new completion, and
 // returns it, disarmed. Arm it again, and then poll it until it is empty.
 func (ch *Channel) Next(ctx context.Context) (*CQ, error) {
-	var event abi.CompEventDesc
+	event := ch.spareEvent.Swap(nil)
+	if event == nil {
+		event = new(abi.CompEventDesc)
+	}
+	defer ch.spareEvent.Store(event)
 	for {
-		err := readEvent(ctx, ch.file, &event)
+		err := readEvent(ctx, ch.file, event)
 		if errors.Is(err, net.ErrClosed) {
 			err = enter(&ch.life) // fails, and tells Close from removal
 		}

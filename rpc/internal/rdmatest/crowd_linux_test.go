@@ -70,7 +70,10 @@ func slowStream(ctx context.Context, c *rpc.Client, size int) {
 			continue
 		}
 	})
-	for range rpc.Messages(stream.Recv) {
+	for _, err := range rpc.Messages(stream.Recv) {
+		if err != nil {
+			return
+		}
 		pause(ctx, time.Second)
 	}
 }

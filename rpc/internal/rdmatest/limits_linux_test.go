@@ -81,14 +81,18 @@ func TestMemlockTooLow(t *testing.T) {
 		check.Says(t, fmt.Errorf("%s", r.Stderr), "16384", "ulimit -l")
 	}
 
+	limit := int64(32 << 10)
+	if b.IsEmulatedCard() {
+		limit = 256 << 10 // its rings are locked too
+	}
 	// A server that has room for few connections tells the next one why.
-	server, url := startServer(t, limited(t, serverRole, job{URL: urlAt(b.IPv4)}, 128<<10))
+	server, url := startServer(t, limited(t, serverRole, job{URL: urlAt(b.IPv4)}, limit))
 	first := overWire().Dial(t, url, rpc.Config{})
 	var err error
 	for err == nil {
 		_, err = overWire().TryDial(t, url, once(rpc.Config{}))
 	}
-	check.Says(t, err, "refused", "more bytes", "limit of 131072", "ulimit -l")
+	check.Says(t, err, "refused", "more bytes", fmt.Sprint("limit of ", limit), "ulimit -l")
 	suite.Echo(t, first, 20_000)
 	stop(t, server)
 }

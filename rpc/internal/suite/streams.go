@@ -132,7 +132,7 @@ func testStreamMetadata(t *testing.T, tr Transport) {
 			return err
 		}
 		if _, err := stream.Recv(); !errors.Is(err, io.EOF) || stream.SendHeader(nil) == nil {
-			return fmt.Errorf("Recv gave %w, or a second header was taken", err)
+			return fmt.Errorf("the end was %w, or a second header was taken", err)
 		}
 		return errors.Join(stream.Send([]byte("last")), rpc.Errorf(rpc.Aborted, "%s", strings.Repeat("why", 5000)))
 	})

@@ -7,10 +7,11 @@ import (
 )
 
 var (
-	// Checksums makes new servers ask for checksums. Slips is how many Reads are
-	// still to succeed with a packet out of place, as they can on Soft-RoCE.
+	// Checksums makes new servers ask for checksums.
 	Checksums atomic.Bool
-	Slips     atomic.Int32
+	// Slips is how many Reads are still to succeed with a packet out of place,
+	// as they can on Soft-RoCE.
+	Slips atomic.Int32
 	// Starved makes data pools refuse each block with this chance, in percent.
 	Starved atomic.Int32
 	// Weightless makes Writes copy nothing, so that they cost the processor as

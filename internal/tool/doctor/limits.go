@@ -54,7 +54,7 @@ func (e *exam) checkSharedMemory() {
 	const dir = "/dev/shm"
 	finding := Finding{
 		ID: "shm-small", Level: Warning,
-		Why: "shm:// and package shmipc keep their segments there. RDMA doesn't need it.",
+		Why: "Package shmipc keeps its segments there, and shm:// its sockets. RDMA doesn't need it.",
 	}
 	var fs unix.Statfs_t
 	err := unix.Statfs(dir, &fs)

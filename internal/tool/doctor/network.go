@@ -99,16 +99,13 @@ func lacksGID(d inventory.Device, gid uverbs.GID) bool {
 	return len(d.Ports) > 0
 }
 
-// describeClass words a type of service and a service level.
-func describeClass(tos, serviceLevel uint8) string {
-	text := fmt.Sprintf("type of service %d (DSCP %d) and service level %d", tos, tos>>2, serviceLevel)
-	if tos == 0 && serviceLevel == 0 {
-		text += "; if your network is lossless only for another class, set --tos, or tos in the msg block"
-	}
-	return text
-}
+func describeTOS(tos uint8) string { return fmt.Sprintf("type of service %d (DSCP %d)", tos, tos>>2) }
 
 // checkClass shows the class of the settings. A connection shows the one in effect.
 func (e *exam) checkClass() {
-	e.pass("class", "the settings ask for %s", describeClass(e.RPC.RDMA.TOS, e.RPC.RDMA.ServiceLevel))
+	if asked := e.RPC.RDMA; asked.TOS != 0 || asked.ServiceLevel != 0 {
+		e.pass("class", "the settings ask for %s and service level %d", describeTOS(asked.TOS), asked.ServiceLevel)
+		return
+	}
+	e.pass("class", "traffic has the port's default class; if your network is lossless only for another, set --tos, or tos in the msg block")
 }

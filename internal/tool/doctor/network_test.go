@@ -10,6 +10,7 @@ import (
 	"testing"
 
 	"github.com/goverbs/goverbs/internal/testkit/check"
+	"github.com/goverbs/goverbs/internal/testkit/names"
 	"github.com/goverbs/goverbs/internal/tool/inventory"
 	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/rpc"
@@ -20,10 +21,16 @@ import (
 func portOf(url string) string { return url[strings.LastIndex(url, ":"):] }
 
 func TestClassInEffect(t *testing.T) {
-	want(t, Run(t.Context(), usual), OK, "class", "type of service 0 (DSCP 0) and service level 0; if your network", "")
-	cfg := usual
+	want(t, Run(t.Context(), usual), OK, "class", "default class", "")
+	cfg := across(serve(t, nil))
 	cfg.RPC.RDMA.TOS = 104
-	want(t, Run(t.Context(), cfg), OK, "class", "type of service 104 (DSCP 26)", "")
+	want(t, await(t, cfg, "peer-class"), OK, "peer-class", "type of service 104 (DSCP 26)", "")
+}
+
+func TestNameWhoseFirstAddressRefuses(t *testing.T) {
+	a, b := testenv.Devices()
+	url := "rdma://" + names.Serve(t, a.IPv4, b.IPv4) + portOf(serve(t, nil))
+	want(t, await(t, across(url), "name-addresses"), Warning, "name-addresses", fmt.Sprintf("answers at %s, but not at [%s]", b.IPv4, a.IPv4), "getent")
 }
 
 func TestLinkLocalPeer(t *testing.T) {

@@ -60,6 +60,7 @@ func (e *exam) checkPeer(ctx context.Context) {
 	var conn rpc.ConnectionInfo
 	if conns := client.Connections(); len(conns) > 0 {
 		conn = conns[0]
+		e.pass("peer-class", "packets to it have %s", describeTOS(conn.TOS))
 	}
 	e.checkSkipped(host, addrs, conn.Remote)
 	e.checkPath(ctx, client, conn, host)

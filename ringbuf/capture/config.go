@@ -218,6 +218,8 @@ func (c *Config) checkTime() error {
 	switch {
 	case c.Format != nil && (c.Sequence != Sequence{} || c.Frames):
 		return invalid("a format takes the place of sequence numbers, and stores no frame headers")
+	case c.Format != nil && c.Format.PlaceSize > 0 && c.Strip != 0:
+		return invalid("this format stores only payloads, so there is nothing to strip")
 	case c.ArrivalOrder && c.numbered():
 		return invalid("packets are stored either in the order of arrival, or by their numbers")
 	case c.unpaced() && !c.numbered() && !c.ArrivalOrder:

@@ -278,7 +278,7 @@ func (s *socketStream) earliest() *socketReader {
 }
 
 func (s *socketStream) finish(ctx context.Context) error {
-	if s.placer.Broken() != nil && s.placer.Started() {
+	if !s.cfg.Single && errors.Is(s.explainBreak(s.placer.Broken()), errNewStream) {
 		s.strays = s.placer.TakeStrays()
 	}
 	return s.assembler.finish(ctx)

@@ -98,7 +98,11 @@ func (s *staticLink) reset() error {
 	s.failure = nil
 	s.halted = false
 	s.controlSends = 0
-	return s.data.Modify(uverbs.QPAttr{State: uverbs.StateReset}, uverbs.AttrState)
+	err := s.data.Modify(uverbs.QPAttr{State: uverbs.StateReset}, uverbs.AttrState)
+	for n := 1; n > 0 && err == nil; { // the next stream must not see this one's flushed receives
+		n, err = s.cq.Poll(s.completions[:])
+	}
+	return err
 }
 
 func (f *fabric) endpoint() Endpoint {

@@ -2,6 +2,7 @@ package capture
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"io"
 	"path/filepath"
@@ -15,6 +16,7 @@ import (
 	"github.com/goverbs/goverbs/ringbuf"
 	"github.com/goverbs/goverbs/ringbuf/dada"
 	"github.com/goverbs/goverbs/testenv"
+	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
@@ -118,24 +120,71 @@ func TestUncountedDatagramsAreCheckedByTheEndMark(t *testing.T) {
 	}
 }
 
-// The receiver is held, after it has found its queue empty for the last time
-// before it lets go, while the sender's next request is acknowledged.
+// The sender goes as fast as it can, so each stop meets requests on their way.
 func TestStopDeliversWhatWasAcknowledged(t *testing.T) {
 	eachMode(t, []Mode{ModeWrite, ModeSend}, func(t *testing.T, mode Mode) {
-		ctx, s := ringtest.Context(t), newStation(t, onDeviceB(), small, Config{Mode: mode})
-		out := s.dial(hello{mode: mode})
-		check.OK(t, out.await(ctx, func() bool { return len(out.grants) > 0 || out.limit > 0 }))
-		s.mu.Lock() // its next step ends in publish
-		time.Sleep(3 * tick)
-		s.stop()
-		data, request := ringtest.Data(1, out.size), work.Send{Op: work.OpSend}
-		if mode == ModeWrite {
-			request = work.Send{Op: work.OpWriteImm, Imm: uint32(len(data)), Remote: out.grants[0]}
+		const size = 64
+		for round := range uint64(4) {
+			ctx := ringtest.Context(t)
+			s := newStation(t, onDeviceB(), ringbuf.Config{BlockSize: size, Blocks: 300}, Config{Mode: mode, PacketSize: size, Depth: 32})
+			out := s.dial(hello{mode: mode})
+			data := ringtest.Data(1, 250*size)
+			for block := range slices.Chunk(data, size) {
+				if out.completed > 3*round {
+					s.stop()
+				}
+				if sendOne(ctx, out, mode, block) != nil {
+					break
+				}
+			}
+			s.stop()
+			s.wait()
+			_, got := s.read()
+			if acknowledged := int(out.completed); len(got) < acknowledged*size {
+				t.Errorf("%d were acknowledged, and %d delivered", acknowledged, len(got)/size)
+			}
+			ringtest.Equal(t, got, data[:len(got)])
 		}
-		err := errors.Join(out.queue(request, copy(out.current(), data)), out.await(ctx, out.drained))
-		s.mu.Unlock()
-		s.wait()
-		check.OK(t, err)
-		s.wantData(data)
 	})
+}
+
+func sendOne(ctx context.Context, out *queueOutlet, mode Mode, data []byte) error {
+	err := out.await(ctx, func() bool { return out.hasBuffer() && (len(out.grants) > 0 || out.limit > uint32(out.posted)) })
+	if err != nil {
+		return err
+	}
+	request := work.Send{Op: work.OpSend}
+	if mode == ModeWrite {
+		request = work.Send{Op: work.OpWriteImm, Imm: uint32(len(data)), Remote: out.grants[0]}
+		out.grants = out.grants[1:]
+	}
+	if err := out.queue(request, copy(out.current(), data)); err != nil {
+		return err
+	}
+	return out.await(ctx, out.drained)
+}
+
+// A static queue pair is halted when its sender falls silent, and must then work again.
+func TestStaticSenderGoesOnAfterSilence(t *testing.T) {
+	a, _ := testenv.Devices()
+	device := check.Must(uverbs.Open(a.Name))
+	ringtest.CloseLater(t, device)
+	pd := check.Must(device.AllocPD())
+	l := check.Must(newLink(pd, nil, linkShape{mode: ModeSend, sendDepth: 1}))
+	local, buffer := l.data.Endpoint(check.Must(device.Choose(uverbs.Selector{Source: a.IPv4}))), check.Must(pd.Alloc(DefaultPacketSize, 0))
+	s := newStation(t, onDeviceB(), small, Config{
+		Mode: ModeSend, Sequence: numbered, IdleTimeout: tick, Header: ringtest.Header(t, fixedStart), Static: &Peer{Addr: a.IPv4, QPN: local.QPN, PSN: local.PSN},
+	})
+	e := s.Endpoint()
+	for _, number := range []uint64{0, 70} {
+		check.OK(t, l.data.Connect(local, uverbs.Endpoint{GID: e.GID, QPN: e.QPN, PSN: e.PSN, MTU: e.MTU}, uverbs.ConnectConfig{}))
+		copy(buffer.Bytes(), packet(number))
+		check.Must(l.data.PostSend([]work.Send{{Op: work.OpSend, Local: []work.Local{buffer.Local(0, DefaultPacketSize)}}}))
+		header, got := s.read()
+		ringtest.Equal(t, got, packet(number))
+		if offset := check.Must(header.Int("OBS_OFFSET")); offset != int64(number)*DefaultPacketSize {
+			t.Errorf("packet %d is at %d", number, offset)
+		}
+		check.OK(t, l.data.Modify(uverbs.QPAttr{State: uverbs.StateReset}, uverbs.AttrState))
+	}
 }

@@ -39,7 +39,7 @@ type packet struct {
 
 var (
 	errNotSPEAD  = errors.New("it is not SPEAD version 4 with 64-bit item pointers")
-	errMalformed = errors.New("it lacks a SPEAD heap counter, heap offset or payload length, or is cut short")
+	errMalformed = errors.New("it lacks a SPEAD heap counter or payload length, or is cut short")
 )
 
 func (p *packet) parse(b []byte) error {
@@ -50,7 +50,7 @@ func (p *packet) parse(b []byte) error {
 	if end > len(b) {
 		return errMalformed
 	}
-	*p = packet{addressBits: 8 * int(b[3]), pointers: b[pointerSize:end], counter: absent, heapSize: absent, offset: absent}
+	*p = packet{addressBits: 8 * int(b[3]), pointers: b[pointerSize:end], counter: absent, heapSize: absent}
 	var length uint64 = absent
 	for i := range p.count() {
 		switch id, value, immediate := p.item(i); {
@@ -66,7 +66,7 @@ func (p *packet) parse(b []byte) error {
 			length = value
 		}
 	}
-	if p.counter == absent || p.offset == absent || length > uint64(len(b)-end) {
+	if p.counter == absent || length > uint64(len(b)-end) {
 		return errMalformed
 	}
 	p.payload = b[end:][:length]
@@ -92,18 +92,27 @@ func (p *packet) immediate(want uint64) uint64 {
 }
 
 // dataRange returns the part of the heap that holds the values of the sender's
-// own items, between any descriptors. Without such items, from is absent.
-func (p *packet) dataRange() (from, to uint64) {
+// own items, between any descriptors, and whether there is such a part.
+func (p *packet) dataRange() (from, to uint64, ok bool) {
 	from, to = absent, p.heapSize
+	described := false
 	for i := range p.count() {
-		if id, offset, immediate := p.item(i); !immediate && id > itemStreamControl {
+		id, offset, immediate := p.item(i)
+		if !immediate && id > itemStreamControl {
 			from = min(from, offset)
 		}
+		described = described || id == itemDescriptor
+	}
+	switch {
+	case from == absent: // a heap of immediate items has a few bytes of padding
+		return 0, to, !described && to > pointerSize
+	case !described:
+		return from, to, true
 	}
 	for i := range p.count() {
 		if id, offset, immediate := p.item(i); !immediate && id == itemDescriptor && offset > from {
 			to = min(to, offset)
 		}
 	}
-	return from, to
+	return from, to, true
 }

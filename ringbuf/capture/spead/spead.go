@@ -85,9 +85,6 @@ func (s Stream) Configure(cfg *capture.Config) error {
 	if err != nil {
 		return err
 	}
-	if cfg.Strip != 0 {
-		return invalid("SPEAD's headers are always left out, so there is nothing to strip")
-	}
 	f := &format{heapSize: uint64(s.HeapSize), timestamp: s.Timestamp}
 	f.errNoTimestamp = fmt.Errorf("its heap has no immediate item %#x for a timestamp, or the packet with that was lost", s.Timestamp)
 	for _, item := range s.Items {
@@ -162,8 +159,8 @@ func (f *format) describe(h *heap, p *packet) error {
 		if p.immediate(itemStreamControl) == streamStop {
 			return capture.ErrEnd
 		}
-		from, to := p.dataRange()
-		if from == absent {
+		from, to, ok := p.dataRange()
+		if !ok {
 			return capture.ErrNoData
 		}
 		h.dataFrom = from
@@ -182,7 +179,10 @@ func (f *format) describe(h *heap, p *packet) error {
 		}
 		h.place = h.place*len(a.index) + i
 	}
-	if size != f.heapSize && size != absent {
+	if size == absent { // this packet shows the least that it can be
+		size = max(p.offset+uint64(len(p.payload)), h.dataFrom+f.heapSize) - h.dataFrom
+	}
+	if size != f.heapSize {
 		return fmt.Errorf("its heap has %d bytes of data, and not the %d given", size, f.heapSize)
 	}
 	return nil

@@ -91,6 +91,18 @@ func TestItemsInTheFirstPacketOnly(t *testing.T) {
 	s.Next().Want(t, data, heapSize, heapSize)
 }
 
+// Firmware that sends a heap in one packet may leave out its size and offset,
+// and even the pointer to its data.
+func TestBareHeaps(t *testing.T) {
+	stream, data := spead.Stream{HeapSize: 1000}, ringtest.Data(1, 2000)
+	packets := encode(t, stream, data)
+	packets[0], packets[1] = slices.Delete(packets[0], 16, 32), slices.Delete(packets[1], 48, 56)
+	packets[0][7], packets[1][7] = 4, 5
+	s := start(t, stream, "")
+	s.Send(packets...)
+	s.Next().Want(t, data)
+}
+
 // spead2Data returns what spead2_send --verify sends: C++'s minstd_rand.
 func spead2Data(size int) (data []byte) {
 	for x := uint64(48271); len(data) < size; x = x * 48271 % (1<<31 - 1) {

@@ -7,9 +7,9 @@ import (
 	"fmt"
 	"log/slog"
 	"os"
+	"os/exec"
 	"strconv"
 	"strings"
-	"sync"
 	"testing"
 	"time"
 
@@ -76,21 +76,36 @@ func (r trial) theirs(b *testing.B) result {
 	return result{rate, strings.Contains(output, fmt.Sprintf("Received %d heaps", r.heaps)), state.UserTime() + state.SystemTime()}
 }
 
-// ours captures into a ring whose reader releases each block unread.
+const readerVariable = "SPEAD_TEST_READER"
+
+// TestMain doubles as a reader that releases each block unread, until its ring
+// is destroyed.
+func TestMain(m *testing.M) {
+	key := os.Getenv(readerVariable)
+	if key == "" {
+		os.Exit(m.Run())
+	}
+	ctx, ring := context.Background(), check.Must(ringbuf.Attach(check.Must(ringbuf.ParseKey(key))))
+	reader := check.Must(ring.LockReader(ctx))
+	for _, err := reader.Next(ctx); err == nil; _, err = reader.Next(ctx) {
+		_ = reader.Release() // the next call fails too
+	}
+}
+
+// ours captures into a ring whose reader is another process, as at a telescope.
+// The CPU time is the capture's alone.
 func (r trial) ours(b *testing.B) result {
 	ctx, cancel := context.WithCancel(b.Context())
 	defer cancel()
 	key := ringtest.Key(b)
-	ring := check.Must(ringbuf.Create(key, ringbuf.Config{BlockSize: (1 << 20) / r.heapSize() * r.heapSize(), Blocks: 16}))
+	ring := check.Must(ringbuf.Create(key, ringbuf.Config{BlockSize: (4 << 20) / r.heapSize() * r.heapSize(), Blocks: 8}))
 	cfg := capture.Config{Mode: capture.ModeUDP, Header: new(dada.Header), SocketBuffer: socketBuffer(), Single: true}
 	check.OK(b, spead.Stream{HeapSize: r.heapSize(), Timestamp: spead.HeapCounter}.Configure(&cfg))
-	receiver, reader := check.Must(capture.Listen(ctx, loopback.Address, ring, cfg)), check.Must(ring.LockReader(ctx))
-	var running sync.WaitGroup
-	running.Go(func() {
-		for _, err := reader.Next(b.Context()); err == nil; _, err = reader.Next(b.Context()) {
-			_ = reader.Release() // the next call fails too
-		}
-	})
+	receiver := check.Must(capture.Listen(ctx, loopback.Address, ring, cfg))
+	reader := exec.CommandContext(b.Context(), os.Args[0])
+	reader.Env = append(os.Environ(), readerVariable+"="+key.String())
+	check.OK(b, reader.Start())
+	check.Eventually(b, "the reader is attached", func() bool { return check.Must(ring.Status()).Readers[0].Attached })
 	captured := make(chan error)
 	go func() { captured <- receiver.Run(ctx) }()
 	before := loopback.CPUTime()
@@ -98,9 +113,7 @@ func (r trial) ours(b *testing.B) result {
 	cancel()
 	check.OK(b, <-captured)
 	cpu := loopback.CPUTime() - before
-	check.OK(b, errors.Join(receiver.Close(), reader.Close()))
-	running.Wait()
-	check.OK(b, errors.Join(ring.Close(), ringbuf.Destroy(key)))
+	check.OK(b, errors.Join(receiver.Close(), ring.Close(), ringbuf.Destroy(key), reader.Wait()))
 	stats := receiver.Stats()
 	return result{rate, stats.Missing == 0 && stats.Bytes == int64(r.heaps*r.heapSize()), cpu}
 }

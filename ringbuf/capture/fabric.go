@@ -43,7 +43,7 @@ func (f *fabric) choose(local netip.Addr) (uverbs.Address, error) {
 // listen awaits handshakes. It registers the ring now, with the device that
 // senders will most likely reach: that can fail, or take longer than they wait.
 func (f *fabric) listen(ctx context.Context, address string) (_ uverbs.Address, err error) {
-	config := rdmacm.Config{Device: f.cfg.Device, TOS: f.cfg.TOS, ServiceLevel: f.cfg.ServiceLevel}
+	config := rdmacm.Config{Device: f.cfg.Device, TOS: f.cfg.TOS, ServiceLevel: f.cfg.ServiceLevel, RebindTimeout: unreachablePeriods * monitorPeriod}
 	if f.listener, err = rdmacm.Listen(ctx, address, config); err != nil {
 		return uverbs.Address{}, err
 	}

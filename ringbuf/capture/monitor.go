@@ -14,13 +14,11 @@ import (
 	"github.com/goverbs/goverbs/uverbs"
 )
 
-const (
-	// monitorPeriod bounds how often loss is logged.
-	monitorPeriod = time.Second
+// monitorPeriod bounds how often loss is logged. Tests shorten it.
+var monitorPeriod = time.Second
 
-	// An address may be gone for so many periods, while it is being moved.
-	unreachablePeriods = 3
-)
+// An address may be gone for so many periods, while it is being moved.
+const unreachablePeriods = 10
 
 // A reachCheck says why packets can no longer reach a receiver, if they can't.
 type reachCheck func() error

@@ -2,6 +2,7 @@ package capture
 
 import (
 	"bytes"
+	"context"
 	"net"
 	"net/netip"
 	"strconv"
@@ -18,7 +19,7 @@ import (
 )
 
 func TestSilentDiallerHoldsNobodyUp(t *testing.T) {
-	ctx, s := ringtest.Context(t), newStation(t, onDeviceB(), small, Config{Single: true})
+	ctx, s := ringtest.Context(t), newStation(t, onDeviceB(), small, Config{})
 	a, _ := testenv.Devices()
 	channel := rdmacm.NewChannel()
 	ringtest.CloseLater(t, channel)
@@ -37,6 +38,11 @@ func TestSilentDiallerHoldsNobodyUp(t *testing.T) {
 	data := ringtest.Data(1, 100)
 	check.OK(t, s.send(bytes.NewReader(data), SendConfig{})())
 	s.wantData(data)
+	moment, cancel := context.WithTimeout(ctx, time.Millisecond)
+	defer cancel()
+	if event, err := channel.Next(moment); err == nil {
+		t.Errorf("the sender got through only once the silent dialler had %+v", event)
+	}
 }
 
 func TestTypeOfServiceOnTheWire(t *testing.T) {
@@ -111,6 +117,9 @@ func sendOnePacket(s *station, host string) {
 }
 
 func TestLinkLocalZonesInBothSpellings(t *testing.T) {
+	if testing.Short() {
+		t.Skip("waits for neighbour discovery")
+	}
 	a, b := testenv.Devices()
 	eachMode(t, []Mode{ModeWrite, ModeUDP}, func(t *testing.T, mode Mode) {
 		for _, percent := range []string{"%", "%25"} {
@@ -131,6 +140,8 @@ func TestNameWhoseFirstAddressHasNoReceiver(t *testing.T) {
 
 func TestReceiverThatCannotBeReachedFails(t *testing.T) {
 	_, b := testenv.Devices()
+	monitorPeriod = 50 * time.Millisecond
+	t.Cleanup(func() { monitorPeriod = time.Second })
 	floating := netip.MustParseAddr("192.0.2.77")
 	b.AddAddr(t, floating)
 	var stations []*station

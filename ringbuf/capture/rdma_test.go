@@ -147,6 +147,7 @@ func TestDatagramsUnderLoss(t *testing.T) {
 
 func TestFullRingDropsAndCounts(t *testing.T) {
 	eachMode(t, handshakeModes, func(t *testing.T, mode Mode) {
+		t.Parallel() // each waits for a reader that never comes
 		s := newStation(t, onDeviceB(), small, Config{Mode: mode, Drop: true, Single: true})
 		data := ringtest.Data(1, 10*small.BlockSize)
 		check.OK(t, s.send(bytes.NewReader(data), SendConfig{})())

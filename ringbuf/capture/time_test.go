@@ -125,6 +125,9 @@ func TestStopDeliversWhatWasAcknowledged(t *testing.T) {
 	eachMode(t, []Mode{ModeWrite, ModeSend}, func(t *testing.T, mode Mode) {
 		const size = 64
 		for round := range uint64(4) {
+			if testing.Short() && round != 1 {
+				continue
+			}
 			ctx := ringtest.Context(t)
 			s := newStation(t, onDeviceB(), ringbuf.Config{BlockSize: size, Blocks: 300}, Config{Mode: mode, PacketSize: size, Depth: 32})
 			out := s.dial(hello{mode: mode})

@@ -1,6 +1,7 @@
 package transfer
 
 import (
+	"context"
 	"errors"
 	"maps"
 	"slices"
@@ -15,6 +16,10 @@ type Engine struct {
 	config Config
 	ports  []*port // none over TCP
 	server *server
+
+	watchers     sync.WaitGroup // of the devices
+	watching     context.Context
+	stopWatching context.CancelFunc
 
 	mu         sync.Mutex
 	closed     bool
@@ -37,6 +42,7 @@ func Open(config Config) (*Engine, error) {
 		remotes: map[*Remote]struct{}{},
 	}
 	e.server = newServer(e)
+	e.watching, e.stopWatching = context.WithCancel(context.Background())
 	if err := e.open(); err != nil {
 		return nil, failure("open", errors.Join(err, e.Close()))
 	}
@@ -51,7 +57,7 @@ func (e *Engine) open() (err error) {
 		return err
 	}
 	if !e.config.TCP {
-		if e.ports, err = openPorts(e.config.Devices); err != nil {
+		if err := e.openPorts(); err != nil {
 			return err
 		}
 	}
@@ -88,6 +94,6 @@ func (e *Engine) close() error {
 	for _, region := range regions {
 		errs = append(errs, region.Close())
 	}
-	errs = append(errs, e.server.stop(), closePorts(e.ports))
+	errs = append(errs, e.server.stop(), e.closePorts())
 	return errors.Join(errs...)
 }

@@ -6,57 +6,51 @@ import (
 	"net"
 	"net/netip"
 	"slices"
+	"sync/atomic"
 
-	"github.com/goverbs/goverbs/internal/fabric/budget"
 	"github.com/goverbs/goverbs/internal/kernel/ifaddr"
 	"github.com/goverbs/goverbs/transfer/internal/wire"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
-// A port is one of an engine's ways onto the fabric.
+// A port is one of an engine's ways onto the fabric. It outlives the removal of
+// its device.
 type port struct {
 	index    int // in Engine.ports
-	device   *uverbs.Context
 	selector uverbs.Selector
-	address  uverbs.Address // the best at the time of opening
-	node     int            // its NUMA node
-
-	// pd has the memory and the queue pairs of this engine's own batches. It
-	// allows no remote access. Each ticket has another.
-	pd *uverbs.PD
-	// probe is the source of probes, and then their target. The two are apart
-	// so that one owner's bytes never go to another.
-	probe *uverbs.MR
-	// idleCQ serves the queue pairs of tickets, which post nothing.
-	idleCQ *uverbs.CQ
+	address  uverbs.Address         // the best at the time of opening
+	node     int                    // its NUMA node
+	device   atomic.Pointer[device] // nil while there is none
 }
 
 // openPorts opens the named devices or, if none is named, all usable ones.
-func openPorts(names []string) ([]*port, error) {
-	addresses, err := chooseAddresses(names)
+func (e *Engine) openPorts() error {
+	addresses, err := chooseAddresses(e.config.Devices)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	if len(addresses) > wire.MaxPorts {
-		return nil, limitf("an engine uses at most %d ports, not %d; choose some with Config.Devices", wire.MaxPorts, len(addresses))
+		return limitf("an engine uses at most %d ports, not %d; choose some with Config.Devices", wire.MaxPorts, len(addresses))
 	}
-	var ports []*port
 	for i, chosen := range addresses {
-		p := &port{index: i, selector: chosen.selector, address: chosen.Address}
-		if p.device, err = uverbs.Open(chosen.Device); err == nil {
-			ports = append(ports, p)
-			err = p.setUp()
-		}
+		d, err := openDevice(chosen.Device)
 		if err != nil {
-			return nil, errors.Join(err, closePorts(ports))
+			return err
 		}
+		d.complete.Store(true)
+		p := &port{index: i, selector: chosen.selector, address: chosen.Address, node: d.Device().NUMANode}
+		p.device.Store(d)
+		e.ports = append(e.ports, p)
+		e.watchers.Go(func() { e.watchDevice(p) })
 	}
-	return ports, nil
+	return nil
 }
 
-func closePorts(ports []*port) (err error) {
-	for _, p := range ports {
-		err = errors.Join(err, p.device.Close())
+func (e *Engine) closePorts() (err error) {
+	e.stopWatching()
+	e.watchers.Wait()
+	for _, p := range e.ports {
+		err = errors.Join(err, p.closeDevice())
 	}
 	return err
 }
@@ -130,41 +124,20 @@ func addressesOf(name string) ([]chosenAddress, error) {
 	return found, nil
 }
 
-func (p *port) setUp() (err error) {
-	p.node = p.device.Device().NUMANode
-	if p.pd, err = p.device.AllocPD(); err != nil {
-		return err
-	}
-	if p.probe, err = lock(func() (*uverbs.MR, error) { return p.pd.Alloc(2*wire.ProbeSize, uverbs.LocalWrite) }); err != nil {
-		return err
-	}
-	p.idleCQ, err = lock(func() (*uverbs.CQ, error) { return p.device.CreateCQ(uverbs.CQConfig{Entries: 1}) })
-	return err
-}
-
-// lock makes something that takes locked memory from the process's budget.
-func lock[T any](create func() (T, error)) (made T, err error) {
-	err = budget.Essential(func() error {
-		made, err = create()
-		return err
-	})
-	return made, err
-}
-
 func (p *port) describe() wire.Port {
 	return wire.Port{Device: p.address.Device, GID: p.address.GID, Ethernet: p.address.GIDType != uverbs.InfiniBand}
 }
 
 // addressFor returns the port's best address for reaching a peer. It looks
 // again each time, since addresses and MTUs change.
-func (p *port) addressFor(peer uverbs.GID) (uverbs.Address, error) {
+func (p *port) addressFor(d *device, peer uverbs.GID) (uverbs.Address, error) {
 	selector := p.selector
 	if selector.Source.IsValid() || p.address.GIDType == uverbs.InfiniBand {
-		return p.device.Choose(selector)
+		return d.Choose(selector)
 	}
 	// An address on the peer's own subnet comes before the kernel's route, which
 	// may well leave by another of the host's cards.
-	entries, err := p.device.GIDs(selector.Port)
+	entries, err := d.GIDs(selector.Port)
 	if err != nil {
 		return uverbs.Address{}, err
 	}
@@ -172,7 +145,7 @@ func (p *port) addressFor(peer uverbs.GID) (uverbs.Address, error) {
 	if i := slices.IndexFunc(entries, func(entry uverbs.GIDEntry) bool { return sameSubnet(entry, peer.Addr()) }); i >= 0 {
 		selector.Source = entries[i].GID.Addr()
 	}
-	return p.device.Choose(selector)
+	return d.Choose(selector)
 }
 
 func sameSubnet(entry uverbs.GIDEntry, peer netip.Addr) bool {
@@ -185,19 +158,4 @@ func sameSubnet(entry uverbs.GIDEntry, peer netip.Addr) bool {
 	}
 	link := net.Interface{Index: entry.Interface}
 	return slices.ContainsFunc(prefixesOf(link), func(prefix netip.Prefix) bool { return prefix.Addr() == own && prefix.Contains(peer) })
-}
-
-// onEachPort calls use for each port whose device is still there. It fails if
-// none is.
-func (e *Engine) onEachPort(use func(*port) error) error {
-	removed := 0
-	for _, p := range e.ports {
-		err := use(p)
-		if errors.Is(err, uverbs.ErrDeviceRemoved) && removed+1 < len(e.ports) {
-			removed++
-		} else if err != nil {
-			return err
-		}
-	}
-	return nil
 }

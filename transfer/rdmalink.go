@@ -23,6 +23,7 @@ const (
 // An rdmaLink is a connected queue pair.
 type rdmaLink struct {
 	port   *port
+	device *device
 	cq     *uverbs.CQ
 	qp     *uverbs.QP
 	owner  *wire.ConnectReply
@@ -43,8 +44,12 @@ type rdmaLink struct {
 }
 
 func dialRDMA(p *path) (link, error) {
-	r, tuning := p.remote, p.local.device.Tuning()
-	l := &rdmaLink{port: p.local, noSpinBytes: tuning.NoSpinBytes, patience: r.engine.config.Timeout / 2}
+	d := p.local.device.Load()
+	if d == nil || !d.complete.Load() {
+		return nil, uverbs.ErrDeviceRemoved
+	}
+	r, tuning := p.remote, d.Tuning()
+	l := &rdmaLink{port: p.local, device: d, noSpinBytes: tuning.NoSpinBytes, patience: r.engine.config.Timeout / 2}
 	l.spinner.Budget = tuning.Spin
 	l.spinner.Hold = tuning.YieldEvery
 	l.ctx, l.cancel = context.WithCancel(r.ctx)
@@ -78,18 +83,18 @@ func windowFor(tuning uverbs.Tuning, mtu uverbs.MTU) chainLimits {
 func (l *rdmaLink) connect(p *path) (uverbs.MTU, error) {
 	const depth = windowChains * chainRequests
 	r := p.remote
-	address, err := l.port.addressFor(p.owner.GID)
+	address, err := l.port.addressFor(l.device, p.owner.GID)
 	if err != nil {
 		return 0, err
 	}
 	l.cq, err = lock(func() (*uverbs.CQ, error) {
-		return l.port.device.CreateCQ(uverbs.CQConfig{Entries: depth, Spin: -1})
+		return l.device.CreateCQ(uverbs.CQConfig{Entries: depth, Spin: -1})
 	})
 	if err != nil {
 		return 0, err
 	}
 	l.qp, err = lock(func() (*uverbs.QP, error) {
-		return l.port.pd.CreateQP(uverbs.QPConfig{SendCQ: l.cq, SendDepth: depth, RecvDepth: -1})
+		return l.device.pd.CreateQP(uverbs.QPConfig{SendCQ: l.cq, SendDepth: depth, RecvDepth: -1})
 	})
 	if err != nil {
 		return 0, err
@@ -129,7 +134,7 @@ func (l *rdmaLink) setProbe(i int, op work.Op, length int) {
 	if op == work.OpRead {
 		offset = wire.ProbeSize
 	}
-	l.locals[i] = l.port.probe.Local(offset, length)
+	l.locals[i] = l.device.probe.Local(offset, length)
 	l.requests[i].Op = op
 	l.requests[i].Remote = work.Remote{Addr: l.owner.Probe.Addr, Length: uint32(length), Key: l.owner.Probe.Key}
 }
@@ -159,7 +164,7 @@ func (l *rdmaLink) post(c *chain) error {
 			continue
 		}
 		local, remote := &item.Local.local.byPort[port], &parts[item.Part]
-		l.locals[n] = work.Local{Addr: local.Addr + uint64(item.LocalOffset+offset), Length: uint32(length), Key: local.Key}
+		l.locals[n] = work.Local{Addr: local.addr.Load() + uint64(item.LocalOffset+offset), Length: uint32(length), Key: local.key.Load()}
 		request := &l.requests[n]
 		request.Op = op
 		request.Remote = work.Remote{Addr: remote.Addr + uint64(item.RemoteOffset+offset), Length: uint32(length), Key: remote.Key}

@@ -12,7 +12,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/goverbs/goverbs/transfer/internal/wire"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
@@ -62,17 +61,25 @@ type Region struct {
 	closed  atomic.Bool          // set under engine.mu
 
 	// local is the registration for this engine's own batches. Once ready is
-	// set, it doesn't change.
+	// set, they read the keys and the node without the lock.
 	local struct {
 		sync.Mutex
 		ready  atomic.Bool
-		mrs    []*uverbs.MR
-		byPort []wire.Memory
+		byPort []registration
 		node   int
 	}
 
 	closeOnce sync.Once
 	closeErr  error
+}
+
+// A registration is a region's on one port. It is made again when the port's
+// device returns from removal.
+type registration struct {
+	device *device
+	mr     *uverbs.MR
+	addr   atomic.Uint64
+	key    atomic.Uint32
 }
 
 // Register registers the caller's memory: a slice, a mapping or huge pages. It
@@ -165,17 +172,8 @@ func (r *Region) registerLocally() error {
 	if local.ready.Load() {
 		return nil
 	}
-	local.byPort = make([]wire.Memory, len(r.engine.ports))
-	err := r.engine.onEachPort(func(p *port) error {
-		mr, err := r.All().register(p.pd, Local)
-		if err == nil {
-			start := mr.Local(0, 0)
-			local.mrs = append(local.mrs, mr)
-			local.byPort[p.index] = wire.Memory{Addr: start.Addr, Key: start.Key}
-		}
-		return err
-	})
-	if err != nil {
+	local.byPort = make([]registration, len(r.engine.ports))
+	if err := r.engine.onEachDevice(r.registerLocked); err != nil {
 		return errors.Join(err, r.deregisterLocked())
 	}
 	local.node = nodeOf(r.mem)
@@ -183,11 +181,34 @@ func (r *Region) registerLocally() error {
 	return nil
 }
 
-func (r *Region) deregisterLocked() (err error) {
-	for _, mr := range r.local.mrs {
-		err = errors.Join(err, mr.Close())
+func (r *Region) registerLocked(p *port, d *device) error {
+	mr, err := r.All().register(d.pd, Local)
+	if err != nil {
+		return err
 	}
-	r.local.mrs = nil
+	entry, start := &r.local.byPort[p.index], mr.Local(0, 0)
+	entry.device, entry.mr = d, mr
+	entry.addr.Store(start.Addr)
+	entry.key.Store(start.Key)
+	return nil
+}
+
+// restore registers the region on a device that has returned.
+func (r *Region) restore(p *port, d *device) error {
+	r.local.Lock()
+	defer r.local.Unlock()
+	if r.closed.Load() || !r.local.ready.Load() || r.local.byPort[p.index].device == d {
+		return nil
+	}
+	return r.registerLocked(p, d)
+}
+
+func (r *Region) deregisterLocked() (err error) {
+	for i := range r.local.byPort {
+		if mr := r.local.byPort[i].mr; mr != nil {
+			err = errors.Join(err, mr.Close())
+		}
+	}
 	return err
 }
 

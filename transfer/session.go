@@ -173,15 +173,15 @@ func (end *pathEnd) replaceLocked(t *Ticket, request *wire.ConnectRequest) error
 		return rpc.Errorf(rpc.InvalidArgument, "the owner has no port %d", request.Port)
 	}
 	p, d := e.ports[request.Port], t.domains[request.Port]
-	if d == nil {
+	if d == nil || d.device != p.device.Load() {
 		return uverbs.ErrDeviceRemoved
 	}
-	address, err := p.addressFor(request.Endpoint.GID)
+	address, err := p.addressFor(d.device, request.Endpoint.GID)
 	if err != nil {
 		return err
 	}
 	end.qp, err = lock(func() (*uverbs.QP, error) {
-		return d.pd.CreateQP(uverbs.QPConfig{SendCQ: p.idleCQ, SendDepth: 1, RecvDepth: -1})
+		return d.pd.CreateQP(uverbs.QPConfig{SendCQ: d.device.idleCQ, SendDepth: 1, RecvDepth: -1})
 	})
 	if err != nil {
 		return err

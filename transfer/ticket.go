@@ -23,7 +23,7 @@ type Ticket struct {
 	// memory is held for writing while the parts are registered and revoked,
 	// and for reading while they are used.
 	memory  sync.RWMutex
-	domains []*domain     // by port; nil where the device was removed
+	domains []*domain     // by port; nil where there was no device
 	revoked chan struct{} // closed once nothing can reach the parts
 
 	mu            sync.Mutex
@@ -38,9 +38,10 @@ type Ticket struct {
 // A domain is a ticket's protection domain on one port. It has only that
 // ticket's parts, so its queue pairs reach nothing else, whatever key they try.
 type domain struct {
-	pd    *uverbs.PD
-	parts []wire.Memory
-	probe wire.Memory
+	device *device
+	pd     *uverbs.PD
+	parts  []wire.Memory
+	probe  wire.Memory
 }
 
 // Export returns a ticket that gives access to parts of regions. Their regions
@@ -102,7 +103,7 @@ func (t *Ticket) issue() error {
 	content := wire.Ticket{Run: e.server.run, Number: t.number, Addresses: addresses}
 	e.server.key.Sign(&content)
 	t.text = content.Text()
-	return e.onEachPort(t.registerLocked)
+	return e.onEachDevice(t.registerLocked)
 }
 
 func (e *Engine) enterTicket(t *Ticket) error {
@@ -128,22 +129,39 @@ func (e *Engine) enterTicket(t *Ticket) error {
 	return nil
 }
 
-func (t *Ticket) registerLocked(p *port) error {
-	pd, err := p.device.AllocPD()
+func (t *Ticket) registerLocked(p *port, device *device) error {
+	pd, err := device.AllocPD()
 	if err != nil {
 		return err
 	}
-	d := &domain{pd: pd}
+	d := &domain{device: device, pd: pd}
+	if err := d.register(t.parts, t.access); err != nil {
+		return errors.Join(err, pd.Close())
+	}
 	t.domains[p.index] = d
-	for i, part := range t.parts {
-		mr, err := part.register(pd, t.access)
+	return nil
+}
+
+// restore registers the ticket on a device that has returned.
+func (t *Ticket) restore(p *port, device *device) error {
+	t.memory.Lock()
+	defer t.memory.Unlock()
+	if d := t.domains[p.index]; isClosed(t.revoked) || d != nil && d.device == device {
+		return nil
+	}
+	return t.registerLocked(p, device)
+}
+
+func (d *domain) register(parts []Part, access Access) error {
+	for i, part := range parts {
+		mr, err := part.register(d.pd, access)
 		if err != nil {
 			return fmt.Errorf("part %d: %w", i, err)
 		}
 		d.parts = append(d.parts, remoteMemory(mr))
 	}
 	const probeAccess = uverbs.LocalWrite | uverbs.RemoteRead | uverbs.RemoteWrite
-	probe, err := lock(func() (*uverbs.MR, error) { return pd.Alloc(wire.ProbeSize, probeAccess) })
+	probe, err := lock(func() (*uverbs.MR, error) { return d.pd.Alloc(wire.ProbeSize, probeAccess) })
 	if err == nil {
 		d.probe = remoteMemory(probe)
 	}

@@ -58,8 +58,32 @@ func TestUnpluggedPathIsLeftAndTakenBack(t *testing.T) {
 	})
 }
 
+func TestRemovedDevicesAreTakenBack(t *testing.T) {
+	r := suite.NewRig(t, acrossTheWire(t), 100_000)
+	a, b := testenv.Devices()
+	for _, device := range []testenv.Device{a, b} {
+		_, before := suite.Totals(r.Remote)
+		batch := transfer.Batch{Op: transfer.Write, Items: []transfer.Item{r.Whole()}}
+		t.Run(device.Name, func(subtest *testing.T) { // the device returns when this ends
+			check.OK(subtest, <-device.Remove(subtest))
+			suite.Scramble(r.Local.Bytes())
+			r.Remote.Go(t.Context(), &batch)
+			check.Eventually(subtest, "the path to fail", func() bool { return r.Remote.Paths()[0].Failures > before })
+		})
+		// A card may take longer to return than a batch waits.
+		if err := batch.Wait(); err != nil {
+			check.Is(t, err, transfer.ErrUnreachable)
+		} else {
+			suite.Same(t, "after the device returned", r.Owned.Bytes(), r.Local.Bytes())
+		}
+		suite.AwaitPaths(t, r.Remote)
+		r.RoundTrip(t)
+	}
+}
+
 // Each of the two paths loses one end, so that only a standby path is left.
 func TestStandbyPathTakesOver(t *testing.T) {
+	skipIfShort(t)
 	a, b := testenv.Devices()
 	c, d := testenv.AddDevice(t), testenv.AddDevice(t)
 	ends := acrossTheWire(t)
@@ -84,6 +108,7 @@ func TestStandbyPathTakesOver(t *testing.T) {
 
 // The wire holds a path's writes for longer than the holder waits.
 func TestDelayedWritesNeverLand(t *testing.T) {
+	skipIfShort(t)
 	const delay = 1500 * time.Millisecond
 	ends, owners := twoCardsEach(t)
 	r := suite.NewRig(t, ends, 1<<20)
@@ -103,6 +128,7 @@ func TestDelayedWritesNeverLand(t *testing.T) {
 
 // Another path could finish the batch, but nobody can say that the first is dead.
 func TestBatchNeverSucceedsWithoutAFence(t *testing.T) {
+	skipIfShort(t)
 	ends, owners := twoCardsEach(t)
 	proxy := suite.NewProxy(t)
 	ends.Holder.Timeout = 2 * time.Second

@@ -37,12 +37,16 @@ func acrossTheWire(t *testing.T) suite.Ends {
 	}
 }
 
+func skipIfShort(t *testing.T) {
+	if testing.Short() {
+		t.Skip("it takes seconds")
+	}
+}
+
 func TestSuite(t *testing.T) { suite.Run(t, acrossTheWire) }
 
 func TestHugePagesPastFourGiB(t *testing.T) {
-	if testing.Short() {
-		t.Skip("it registers 8 GiB")
-	}
+	skipIfShort(t)
 	const pool, pages = "/proc/sys/vm/nr_hugepages", 8
 	if os.Getenv("GOVERBS_DEVICE") != "" {
 		t.Skip("it would change this host's pool of huge pages")
@@ -61,6 +65,7 @@ func TestFileThatIsNoDMABufIsRefused(t *testing.T) {
 }
 
 func TestExample(t *testing.T) {
+	skipIfShort(t)
 	program := testenv.Build(t, "github.com/goverbs/goverbs/examples/kvcache")
 	prefill := testenv.Start(t, testenv.Command{Path: program, NonRoot: true})
 	ticket := "goverbs1_" + prefill.WaitFor("goverbs1_")

@@ -49,6 +49,7 @@ func TestVLANWithSmallerMTU(t *testing.T) {
 }
 
 func TestEndsWithDifferentMTUsOverIPv6(t *testing.T) {
+	skipIfShort(t)
 	ends := acrossTheWire(t)
 	a, b := testenv.Devices()
 	b.SetMTU(t, 1500)
@@ -57,6 +58,7 @@ func TestEndsWithDifferentMTUsOverIPv6(t *testing.T) {
 }
 
 func TestPathThatDropsLargePacketsIsExplained(t *testing.T) {
+	skipIfShort(t)
 	ends := acrossTheWire(t)
 	ends.Holder.ACKTimeout = 16 * time.Millisecond
 	a, b := testenv.Devices()

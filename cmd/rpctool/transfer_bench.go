@@ -17,15 +17,15 @@ import (
 )
 
 type batchReport struct {
-	Batches uint64         `json:"batches"`
-	Bytes   uint64         `json:"bytes"`
-	Errors  uint64         `json:"errors"`
-	Corrupt uint64         `json:"corrupt"`
-	MBPerS  float64        `json:"mb_per_s"`
-	MeanUs  float64        `json:"mean_us"`
-	P50Us   float64        `json:"p50_us"`
-	P99Us   float64        `json:"p99_us"`
-	P999Us  float64        `json:"p999_us"`
+	Batches uint64      `json:"batches"`
+	Bytes   uint64      `json:"bytes"`
+	Errors  uint64      `json:"errors"`
+	Corrupt uint64      `json:"corrupt"`
+	MBPerS  float64     `json:"mb_per_s"`
+	MeanUs  float64     `json:"mean_us"`
+	P50Us   float64     `json:"p50_us"`
+	P99Us   float64     `json:"p99_us"`
+	P999Us  float64     `json:"p999_us"`
 	Paths   []batchPath `json:"paths"`
 }
 

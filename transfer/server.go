@@ -33,9 +33,9 @@ type server struct {
 }
 
 var (
-	refusalForged   = rpc.Errorf(wire.CodeForged, "its secret is wrong")
-	refusalRevoked  = rpc.Errorf(wire.CodeRevoked, "revoked")
-	refusalOtherRun = rpc.Errorf(wire.CodeOtherRun, "another run")
+	errRefusedForged   = rpc.Errorf(wire.CodeForged, "its secret is wrong")
+	errRefusedRevoked  = rpc.Errorf(wire.CodeRevoked, "revoked")
+	errRefusedOtherRun = rpc.Errorf(wire.CodeOtherRun, "another run")
 )
 
 func newServer(e *Engine) *server {
@@ -146,15 +146,15 @@ func (s *server) ticketOf(holder wire.Holder) (*Ticket, error) {
 	case err != nil:
 		return nil, rpc.Errorf(wire.CodeForged, "%v", err)
 	case shown.Run != s.run:
-		return nil, refusalOtherRun
+		return nil, errRefusedOtherRun
 	case !s.key.Signed(&shown):
-		return nil, refusalForged
+		return nil, errRefusedForged
 	}
 	s.engine.mu.Lock()
 	defer s.engine.mu.Unlock()
 	t := s.engine.tickets[shown.Number]
 	if t == nil {
-		return nil, refusalRevoked
+		return nil, errRefusedRevoked
 	}
 	return t, nil
 }
@@ -192,7 +192,7 @@ func (s *server) watch(ctx context.Context, holder *wire.Holder) (*wire.Empty, e
 	return nil, s.inSession(*holder, func(session *session) error {
 		select {
 		case <-session.ticket.revoked:
-			return refusalRevoked
+			return errRefusedRevoked
 		case <-ctx.Done():
 			return ctx.Err()
 		}

@@ -45,7 +45,7 @@ func (t *Ticket) enter(holder uint64) (*session, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if isClosed(t.revoked) {
-		return nil, refusalRevoked
+		return nil, errRefusedRevoked
 	}
 	s := t.sessions[holder]
 	if s == nil {
@@ -135,7 +135,7 @@ func (s *session) endOfLocked(path wire.Path) (*pathEnd, error) {
 	return s.ends[path.Index], nil
 }
 
-var refusalFenced = rpc.Errorf(rpc.Aborted, "the owner has closed that connection of the path")
+var errRefusedFenced = rpc.Errorf(rpc.Aborted, "the owner has closed that connection of the path")
 
 func (s *session) connect(request *wire.ConnectRequest) (reply *wire.ConnectReply, err error) {
 	end, err := s.endOf(request.Path)
@@ -152,7 +152,7 @@ func (s *session) connect(request *wire.ConnectRequest) (reply *wire.ConnectRepl
 			}
 		}
 		if request.Generation != end.generation || end.reply == nil {
-			return refusalFenced
+			return errRefusedFenced
 		}
 		reply = end.reply
 		return nil
@@ -230,7 +230,7 @@ func (s *session) notify(n *wire.Notification) error {
 	case n.Sequence <= s.notified: // a repeat
 		return nil
 	case s.ended:
-		return refusalRevoked
+		return errRefusedRevoked
 	case len(n.Message) > MaxNotification:
 		return rpc.Errorf(rpc.InvalidArgument, "a notification has at most %d bytes", MaxNotification)
 	case n.Age > time.Since(s.began):

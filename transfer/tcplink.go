@@ -141,7 +141,7 @@ func (s *server) useSlices(chain *wire.Chain, access Access, use func(memory [][
 			end.Lock()
 			defer end.Unlock()
 			if end.reply == nil || end.generation != chain.Path.Generation {
-				return refusalFenced
+				return errRefusedFenced
 			}
 			return use(memory)
 		})

@@ -253,7 +253,7 @@ func (t *Ticket) useMemory(use func() error) error {
 	t.memory.RLock()
 	defer t.memory.RUnlock()
 	if isClosed(t.revoked) {
-		return refusalRevoked
+		return errRefusedRevoked
 	}
 	return use()
 }

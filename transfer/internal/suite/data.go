@@ -50,8 +50,10 @@ func testScatteredItems(t *testing.T, ends Ends) {
 	if got := remote.Sizes(); !slices.Equal(got, []int{size, size}) || remote.Access() != ReadWrite {
 		t.Fatalf("the ticket has the parts %v, and %v", got, remote.Access())
 	}
-	// The second is registered by its first batch.
-	locals := []*transfer.Region{Random(t, holder, size, transfer.Local), Random(t, holder, size, transfer.RemoteRead)}
+	// The first is on the Go heap, and the second is registered by its first batch.
+	heap := make([]byte, size)
+	Scramble(heap)
+	locals := []*transfer.Region{check.Must(holder.Register(heap, transfer.Local)), Random(t, holder, size, transfer.RemoteRead)}
 
 	random := rand.New(rand.NewPCG(1, 2))
 	var items []transfer.Item

@@ -39,8 +39,10 @@ func testCloseUnderBatches(t *testing.T, ends Ends) {
 func testRevoke(t *testing.T, ends Ends) {
 	const size = 1 << 20
 	r := NewRig(t, ends, size)
-	mem := make([]byte, size)
+	// The batch's writes overlap, which on the Go heap would be a race.
+	mem := Random(t, r.Owner, size, ReadWrite).Bytes()
 	region := check.Must(r.Owner.Register(mem, ReadWrite))
+	defer region.Close()
 	for _, end := range []func(*transfer.Ticket) error{
 		(*transfer.Ticket).Revoke,
 		func(*transfer.Ticket) error { return region.Close() },

@@ -88,6 +88,7 @@ linters:
             - "${base-path}/internal/{wait,kernel,provider,fabric}/**"
             - "${base-path}/{uverbs,rdmacm,rpc,shmipc,ringbuf,transfer}/**"
             - "!${base-path}/rpc/{internal/*test,internal/suite}/**"
+            - "!${base-path}/transfer/internal/suite/**"
             - "!$test"
           deny:
             - {pkg: github.com/goverbs/goverbs/internal/tool, desc: it is a higher layer}
@@ -96,6 +97,7 @@ linters:
             - "${base-path}/internal/{wait,kernel,provider,fabric}/**"
             - "${base-path}/{uverbs,rdmacm,rpc,shmipc,ringbuf,transfer}/**"
             - "!${base-path}/rpc/{grpcbridge,protocodec,rpcprom,internal/*test,internal/suite}/**"
+            - "!${base-path}/transfer/internal/suite/**"
             - "!$test"
           deny:
             - {pkg: github.com/spf13, desc: core packages link no CLI library}

@@ -59,7 +59,7 @@ func (q *qp) runUMR(request *wqe) outcome {
 	switch {
 	case w == nil, w.pd != q.pd,
 		u.control.Flags&mlx5abi.UMRCheckFree != 0 && w.isBound(),
-		u.control.Flags&mlx5abi.UMRCheckQPN != 0 && !(w.type2 && w.openTo(q, request.imm)):
+		u.control.Flags&mlx5abi.UMRCheckQPN != 0 && (!w.type2 || !w.openTo(q, request.imm)):
 		return mlx5abi.SyndromeMWBind
 	}
 	w.key, w.opened = u.key, u.opened

@@ -48,6 +48,10 @@ func TestQueries(t *testing.T) {
 func TestChoose(t *testing.T) {
 	testenv.CheckLeaks(t)
 	a, b := testenv.Devices()
+	listed := check.Must(uverbs.Devices())
+	if listed[0].Name == b.Name { // another test has removed a, and it came back
+		a, b = b, a
+	}
 	for name, test := range map[string]struct {
 		selector uverbs.Selector
 		want     netip.Addr

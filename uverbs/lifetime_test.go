@@ -161,5 +161,5 @@ func TestEverythingWorksAfterSetuid(t *testing.T) {
 		t.Skip("a run on the host's devices without root has no privileges to drop")
 	}
 	a, b := testenv.Devices()
-	testenv.Run(t, testenv.Command{Role: afterSetuid, Args: []string{a.Name, b.Name}})
+	testenv.Run(t, testenv.Command{Role: afterSetuid, Args: []string{a.Name, b.Name}, Memlock: 8 << 20}) // 5.10's default is 64 KiB
 }

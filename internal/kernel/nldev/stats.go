@@ -1,12 +1,14 @@
 package nldev
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"strconv"
 	"strings"
 
 	"github.com/mdlayher/netlink"
+	"golang.org/x/sys/unix"
 
 	"github.com/goverbs/goverbs/internal/kernel/abi"
 )
@@ -71,6 +73,9 @@ func (c *Conn) Objects(index uint32) ([]Object, error) {
 			}
 			objects = append(objects, object)
 		}))
+		if errors.Is(err, unix.EINVAL) && (list.kind == Context || list.kind == SRQ) {
+			continue // Linux 5.10 lists neither
+		}
 		if err != nil {
 			return nil, fmt.Errorf("list each %s: %w", list.kind, err)
 		}

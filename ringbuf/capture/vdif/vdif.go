@@ -10,6 +10,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"log/slog"
 	"slices"
 	"strconv"
 	"time"
@@ -46,7 +47,7 @@ func (s Stream) check(packetSize, prefix int) error {
 }
 
 // Configure makes a receiver take this stream. Set its PacketSize, Strip and
-// Header first. The header gets BYTES_PER_SECOND and RESOLUTION if it lacks them.
+// Header first. The header gets BYTES_PER_SECOND, and RESOLUTION if it lacks that.
 func (s Stream) Configure(cfg *capture.Config) error {
 	if err := s.check(cfg.PacketSize, cfg.Strip); err != nil {
 		return err
@@ -61,10 +62,14 @@ func (s Stream) Configure(cfg *capture.Config) error {
 	}
 	cfg.Header = cfg.Header.Clone()
 	setBytes := len(f.threads) * f.frameSize
+	rate := setBytes * s.FramesPerSecond
+	if given, err := cfg.Header.Float("BYTES_PER_SECOND"); err == nil && given != float64(rate) {
+		slog.Warn("replacing the header's BYTES_PER_SECOND with that of the stored frames", "given", given, "stored", rate)
+	}
 	return errors.Join(
 		cfg.Header.SetDefault("HDR_VERSION", "1.0"),
 		cfg.Header.SetDefault("RESOLUTION", strconv.Itoa(setBytes)),
-		cfg.Header.SetDefault("BYTES_PER_SECOND", strconv.Itoa(setBytes*s.FramesPerSecond)),
+		cfg.Header.Set("BYTES_PER_SECOND", strconv.Itoa(rate)),
 	)
 }
 

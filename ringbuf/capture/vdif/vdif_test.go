@@ -56,7 +56,7 @@ func start(t *testing.T, stream vdif.Stream, geometry ringbuf.Config, cfg captur
 
 func TestFramesAreStoredByTimeAndThreadAndMissingOnesAreInvalid(t *testing.T) {
 	for _, model := range []frame{{legacy: true}, {edv: 0}, {edv: 1}, {edv: 2}, {edv: 3}, {edv: 4}, {edv: 0xab}} {
-		s := start(t, vdif.Stream{Threads: []int{600, 3}, FramesPerSecond: 10}, small, capture.Config{})
+		s := start(t, vdif.Stream{Threads: []int{600, 3}, FramesPerSecond: 10}, small, capture.Config{Header: ringtest.Header(t, "BYTES_PER_SECOND 640")})
 		var want []byte
 		var gaps []int
 		for time := uint32(7); time < 40; time++ { // from the middle of a second

@@ -51,14 +51,6 @@ func init() {
 		readyUntilEOF()
 		return s.Close()
 	}
-	roles["bench-rpc"] = func(r role) error {
-		server, err := ServeRPC(rpcURL(r.Config))
-		if err != nil {
-			return err
-		}
-		readyUntilEOF()
-		return server.Close()
-	}
 	roles["bench-socket"] = func(r role) error {
 		l, err := net.Listen("unix", filepath.Join(r.Config.Dir, benchSocket))
 		if err != nil {
@@ -167,20 +159,6 @@ func shmipcPeer(b *testing.B) func() func() error {
 	}
 }
 
-// Package rpc imports this one, so only the external tests can set these.
-var (
-	ServeRPC func(url string) (io.Closer, error)
-	DialRPC  func(b *testing.B, url string, size int) (newCaller func() func() error)
-)
-
-func rpcURL(cfg Config) string { return "shm://" + filepath.Base(cfg.Dir) }
-
-func rpcPeer(b *testing.B) func() func() error {
-	cfg := testConfig(b, Geometry{})
-	b.Cleanup(spawn(b, role{Name: "bench-rpc", Config: cfg}).ready().finish)
-	return DialRPC(b, rpcURL(cfg), benchSize)
-}
-
 // inPlacePeer passes size bytes each way, and touches the first 64 of them.
 func inPlacePeer(size int, skipZeroing bool) peer {
 	return func(b *testing.B) func() func() error {
@@ -244,13 +222,11 @@ func BenchmarkRoundTrip(b *testing.B) {
 	b.Run("cacheline", roundTrips(cacheLinePeer))
 	b.Run("shmipc", roundTrips(shmipcPeer))
 	b.Run("socket", roundTrips(socketPeer))
-	b.Run("rpc", roundTrips(rpcPeer))
 }
 
 func Benchmark32Goroutines(b *testing.B) {
 	b.Run("socket", concurrently(socketPeer))
 	b.Run("shmipc", concurrently(shmipcPeer))
-	b.Run("rpc", concurrently(rpcPeer))
 }
 
 func BenchmarkInPlace(b *testing.B) {

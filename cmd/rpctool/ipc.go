@@ -19,17 +19,17 @@ func newIPCCommand() *cobra.Command {
 	status := &cobra.Command{
 		Use:   "status NAME",
 		Short: "Show a segment's services, owners and free room",
-		Long: `Show a Bind segment's services, the processes that have it open and what each
+		Long: `Show a shmipc segment's services, the processes that have it open and what each
 holds, and its free room. This only reads the segment.
 
-NAME may also be given as shm://NAME. A pid is that of its process's own pid namespace.`,
+A pid is that of its process's own pid namespace.`,
 		Example: "  rpctool ipc status orders --json",
 		Args:    cobra.ExactArgs(1),
 	}
 	asJSON := jsonFlag(status)
 	dir := status.Flags().String("dir", "/dev/shm", "the directory that holds the segment")
 	status.RunE = func(cmd *cobra.Command, args []string) error {
-		st, err := shmipc.Inspect(*dir, strings.TrimPrefix(args[0], "shm://"))
+		st, err := shmipc.Inspect(*dir, args[0])
 		switch {
 		case errors.Is(err, fs.ErrInvalid):
 			return cli.Usagef("%w", err)
@@ -40,7 +40,7 @@ NAME may also be given as shm://NAME. A pid is that of its process's own pid nam
 		}
 		return printSegment(cmd.OutOrStdout(), st)
 	}
-	ipc := &cobra.Command{Use: "ipc", Short: "Look at Bind shared-memory segments", GroupID: groupData}
+	ipc := &cobra.Command{Use: "ipc", Short: "Look at shmipc's shared-memory segments", GroupID: groupData}
 	ipc.AddCommand(status)
 	return ipc
 }

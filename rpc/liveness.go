@@ -23,8 +23,8 @@ const (
 	timeToAnswer = 2500 * time.Millisecond
 
 	// One timer checks this many connections, so their pings and pongs share
-	// wake-ups.
-	keepaliveBatchSize = 256
+	// wake-ups. More at once could use up a peer's shared receives.
+	keepaliveBatchSize = 32
 
 	tickInterval = 100 * time.Millisecond
 )

@@ -20,13 +20,13 @@ type member[P comparable] struct {
 }
 
 // Join returns the poller for a new link. It calls start if there should be
-// another, and makes do without if that fails. No poller gets more than limit.
-func (g *Group[P]) Join(limit int, start func() (P, error)) (P, error) {
+// another, and makes do without if that fails. One that is full gets none; full may be nil.
+func (g *Group[P]) Join(full func(P) bool, start func() (P, error)) (P, error) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	var least *member[P]
 	for _, m := range g.members {
-		if m.links < limit && (least == nil || m.links < least.links) {
+		if (full == nil || !full(m.poller)) && (least == nil || m.links < least.links) {
 			least = m
 		}
 	}

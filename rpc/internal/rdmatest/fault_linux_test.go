@@ -170,6 +170,9 @@ func runFaults(t *testing.T, calls, count int) {
 	}
 	a.job.Config.Client.Source = from.IPv4.String()
 	a.job.Config.RDMA = rpc.RDMAConfig{ACKTimeout: ms(8), CMEventTimeout: ms(400), ConnectRetries: new(100), ConnectRetryInterval: ms(2)}
+	if to.IsEmulatedCard() {
+		a.job.Config.RDMA.CMEventTimeout = ms(3000) // its firmware commands are slow
+	}
 	ledger, err := suite.OpenLedger(a.job.Ledger)
 	check.OK(t, err)
 	defer ledger.Close()

@@ -61,6 +61,10 @@ func TestMessageLargerThanTheMemlockLimit(t *testing.T) {
 				}
 				test.memlock, test.size = max(test.memlock/16, 20<<10), test.size/16
 			}
+			if b.IsEmulatedCard() && test.stalls {
+				// Its rings are locked too, and leave room for no block of this size.
+				test.memlock, test.cfg = 128<<10, suite.Both(rpc.EndpointConfig{DataBlockSize: 128 << 10})
+			}
 			server, url := startServer(t, limited(t, serverRole, job{URL: urlAt(b.IPv4), Config: test.cfg}, test.memlock))
 			r := testenv.Run(t, limited(t, clientRole, job{URL: url, Config: test.cfg, Size: test.size}, test.memlock))
 			if stalled := !strings.Contains(r.Stdout, "stalls: 0"); stalled != test.stalls {

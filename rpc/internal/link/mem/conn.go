@@ -3,7 +3,6 @@ package mem
 import (
 	"cmp"
 	"fmt"
-	"math"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -211,7 +210,7 @@ type source struct {
 }
 
 func (o *owner) join() *source {
-	s, _ := o.pollers.Join(math.MaxInt, func() (*source, error) {
+	s, _ := o.pollers.Join(nil, func() (*source, error) {
 		s := &source{wake: make(chan struct{}, 1), stopped: make(chan struct{})}
 		s.poller = link.NewPoller(s, link.PollerConfig{Spin: cmp.Or(o.settings.Spin, spin.DefaultBudget), Client: o.client, CallersPoll: o.client})
 		s.poller.Start()

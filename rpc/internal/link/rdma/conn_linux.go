@@ -82,11 +82,8 @@ func (c *conn) open(h *hub) (err error) {
 
 func (c *conn) createQP(h *hub) (err error) {
 	limits := c.cm.Context().Attr()
-	config := uverbs.QPConfig{
-		SendCQ: c.poller.cq, SRQ: c.receiver.srq, SignalAll: h.SignalAll,
-		SendDepth: min(max(h.Receives, 8), 256, h.MaxSendWR, limits.MaxQPDepth),
-		SendSGE:   min(h.MaxSendSGE, limits.MaxSGE), InlineSize: min(h.MaxInline, 1024),
-	}
+	config := uverbs.QPConfig{SendCQ: c.poller.cq, SRQ: c.receiver.srq, SignalAll: h.SignalAll, InlineSize: min(h.MaxInline, 1024)}
+	config.SendDepth, config.SendSGE = affordable(min(max(h.Receives, 8), 256, h.MaxSendWR, limits.MaxQPDepth), min(h.MaxSendSGE, limits.MaxSGE))
 	// No device reports its limit on inline data, or on that and the
 	// scatter/gather list together, except by refusing.
 	for {

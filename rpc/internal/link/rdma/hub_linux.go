@@ -6,6 +6,7 @@ import (
 	"math"
 	"net/netip"
 
+	"github.com/goverbs/goverbs/internal/kernel/memlock"
 	"github.com/goverbs/goverbs/rpc/internal/link"
 	"github.com/goverbs/goverbs/rpc/internal/pool"
 	"github.com/goverbs/goverbs/uverbs"
@@ -61,4 +62,21 @@ func explainShortage(err error) error {
 	}
 	brief := fmt.Sprintf("the server can't lock %d more bytes with a memlock limit of %d; raise it with ulimit -l", short.Need, short.Limit)
 	return link.Permanent(link.WithBrief(err, brief))
+}
+
+// affordable shrinks a queue whose ring would take more than a small part of
+// what the process may lock. A card's entry takes up to 32 bytes for each SGE.
+func affordable(depth, sge int) (int, int) {
+	const leastDepth = 16
+	for depth*(sge+1)*32 > memlock.Limit()/32 {
+		switch {
+		case sge > 1:
+			sge /= 2
+		case depth > leastDepth:
+			depth = max(depth/2, leastDepth)
+		default:
+			return depth, sge
+		}
+	}
+	return depth, sge
 }

@@ -46,12 +46,7 @@ type poller struct {
 
 func (h *hub) holdPoller(device *uverbs.Context) (*poller, error) {
 	group, _ := h.devices.Get(device, func() (*link.Group[*poller], error) { return new(link.Group[*poller]), nil })
-	// Half of the CQ is left for the SRQs, of which a client may have one for each link.
-	limit := device.Attr().MaxCQEntries / 2 / ownEntries
-	if h.client {
-		limit = device.Attr().MaxCQEntries / 2 / (ownEntries + max(clientReceives, h.Receives))
-	}
-	p, err := group.Join(max(limit, 1), func() (*poller, error) { return h.newPoller(device, group) })
+	p, err := group.Join((*poller).full, func() (*poller, error) { return h.newPoller(device, group) })
 	if err != nil {
 		h.devices.Put(device)
 	}
@@ -68,7 +63,7 @@ func (h *hub) newPoller(device *uverbs.Context, group *link.Group[*poller]) (p *
 	if p.channel, err = device.CreateChannel(); err != nil {
 		return nil, err
 	}
-	entries := min(max(h.CQEntries, surplusEntries+clientReceives+ownEntries), device.Attr().MaxCQEntries)
+	entries := min(max(h.CQEntries, surplusEntries), device.Attr().MaxCQEntries)
 	err = budget.Essential(func() error {
 		p.cq, err = device.CreateCQ(uverbs.CQConfig{Entries: entries, Channel: p.channel})
 		return err
@@ -91,14 +86,21 @@ func (p *poller) release() {
 	p.hub.devices.Put(p.device)
 }
 
+// full leaves half of the largest CQ for the links that are joining at this moment.
+func (p *poller) full() bool {
+	p.sizing.Lock()
+	defer p.sizing.Unlock()
+	return p.sizing.reserved > p.device.Attr().MaxCQEntries/2
+}
+
 // reserve makes the CQ larger by entries, if it lacks them.
 func (p *poller) reserve(entries int) error {
 	p.sizing.Lock()
 	defer p.sizing.Unlock()
 	need := p.sizing.reserved + entries
 	if need > p.cq.Capacity() {
-		roomy := max(need, min(need+need/2, p.device.Attr().MaxCQEntries))
-		if err := budget.Essential(func() error { return p.cq.Resize(roomy) }); err != nil {
+		// Devices round up to a power of two, so this is rare.
+		if err := budget.Essential(func() error { return p.cq.Resize(need) }); err != nil {
 			return err
 		}
 	}

@@ -17,7 +17,7 @@ import (
 // How many receives an SRQ may grow to, unless one connection asks for more.
 const (
 	serverReceives = 512
-	clientReceives = 64
+	clientReceives = 128
 )
 
 // A receiver is a shared receive queue. A receive is posted again as soon as
@@ -52,13 +52,15 @@ func (h *hub) holdReceiver(p *poller, d *domain) (*receiver, error) {
 		if h.client {
 			depth = clientReceives
 		}
-		r := &receiver{key: key, depth: min(max(depth, h.Receives), h.MaxRecvWR, limits.MaxSRQDepth, limits.MaxCQEntries/4)}
+		depth = min(max(depth, h.Receives), h.MaxRecvWR, limits.MaxSRQDepth, limits.MaxCQEntries/4)
+		depth, sge := affordable(depth, min(h.MaxRecvSGE, limits.MaxSRQSGE))
+		r := &receiver{key: key, depth: depth}
 		r.blocks = make([]pool.Span, r.depth)
 		if err := p.reserve(r.depth); err != nil {
 			return nil, err
 		}
 		err := budget.Essential(func() (err error) {
-			r.srq, err = d.pd.CreateSRQ(uverbs.SRQConfig{Depth: r.depth, SGE: min(h.MaxRecvSGE, limits.MaxSRQSGE)})
+			r.srq, err = d.pd.CreateSRQ(uverbs.SRQConfig{Depth: r.depth, SGE: sge})
 			return err
 		})
 		if err != nil {

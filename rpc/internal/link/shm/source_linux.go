@@ -2,7 +2,6 @@ package shm
 
 import (
 	"cmp"
-	"math"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -26,7 +25,7 @@ type group struct {
 }
 
 func (g *group) join() *source {
-	s, _ := g.pollers.Join(math.MaxInt, func() (*source, error) {
+	s, _ := g.pollers.Join(nil, func() (*source, error) {
 		s := &source{wake: make(chan struct{}, 1), stopped: make(chan struct{})}
 		s.poller = link.NewPoller(s, link.PollerConfig{Spin: cmp.Or(g.spin, defaultSpin), Client: g.client, CallersPoll: g.client})
 		s.poller.Start()

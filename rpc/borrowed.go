@@ -7,7 +7,10 @@ import (
 	"sync"
 )
 
-type borrowed struct{ payload, reply recycled }
+type borrowed struct {
+	payload, reply recycled
+	replyLent      bool // a second ReplyBuffer must not be the same memory
+}
 
 // borrow returns the slot's own invocation, unless somebody has kept its context.
 func (call *serverCall) borrow(size int) *invocation {
@@ -24,6 +27,7 @@ func (call *serverCall) borrow(size int) *invocation {
 func (v *invocation) takeBack() {
 	v.borrowed.payload.recycle()
 	v.borrowed.reply.recycle()
+	v.borrowed.replyLent = false
 	v.Payload, v.extra = nil, nil
 	v.Metadata, v.ReplyMetadata = nil, nil
 }

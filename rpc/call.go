@@ -24,6 +24,7 @@ type Call struct {
 	defaultTimeout bool
 	opens          *clientStream // if the call only opens a stream
 
+	begun      bool        // by Go
 	result     result      // of Go
 	subchannel *subchannel // where Wait can poll for it
 
@@ -41,6 +42,9 @@ type Call struct {
 // Wait blocks until a call begun by [Client.Go] has ended, and returns its
 // error. Only one goroutine may wait at a time.
 func (c *Call) Wait() error {
+	if !c.begun {
+		return newError(FailedPrecondition, "Wait is for a Call that Client.Go has begun").unsent()
+	}
 	if !c.result.Ready() {
 		if c.subchannel != nil {
 			c.subchannel.pollFor(&c.result)

@@ -174,7 +174,7 @@ func (c *Client) do(ctx context.Context, call *Call) error {
 // It starts a goroutine only if the client has interceptors, which need one.
 func (c *Client) Go(ctx context.Context, call *Call) {
 	call.result.reset()
-	call.subchannel = nil
+	call.begun, call.subchannel = true, nil
 	if c.invoke != nil {
 		go func() { call.result.set(c.Do(ctx, call)) }()
 		return

@@ -187,6 +187,8 @@ func (c *clientConn) frameLocked(f *wire.Frame) error {
 		if s.stream != nil {
 			return s.stream.growLocked(f.Signal().Count)
 		}
+	case kind == wire.KindAbortItem && s.isStream && (s.in == nil || s.in.Kind != wire.KindReply):
+		c.discardLocked(s)
 	case kind == wire.KindAbort && s.call == nil && s.stream == nil:
 		c.vacateLocked(s)
 	default:

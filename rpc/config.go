@@ -53,8 +53,7 @@ type EndpointConfig struct {
 	// pinged, before its connection is closed. Default 10 s, at least 100 ms.
 	KeepaliveTimeout Duration `json:"keepalive_timeout_us"`
 	// ShmAccess says who may be at the other end of shm://: "user", "group" or
-	// "all". Both ends check it. A client also accepts a server of root's.
-	// Default "user".
+	// "all". To connect two users, set it at both ends. Default "user".
 	ShmAccess string `json:"shm_access"`
 }
 

@@ -262,3 +262,34 @@ func TestTransfersGoOnWithoutDataBlocks(t *testing.T) {
 		}
 	}
 }
+
+func TestClientNoticesItsServersReturn(t *testing.T) {
+	checkLeaks(t)
+	s, c := overMemory.Pair(t, rpc.Config{RDMA: rpc.RDMAConfig{ConnectRetries: new(0)}})
+	check.OK(t, s.Close())
+	check.Eventually(t, "the server is known to be down", func() bool { return c.State() == rpc.Down })
+	overMemory.ServeAt(t, s.URL, rpc.Config{})
+	if state, err := c.WaitForChange(suite.Context(t), rpc.Down); state != rpc.Ready {
+		t.Errorf("got %v, %v", state, err)
+	}
+}
+
+func TestCancelledStreamGivesItsRoomsBack(t *testing.T) {
+	checkLeaks(t)
+	s, c := overMemory.Pair(t, rpc.Config{})
+	finish := make(chan struct{})
+	defer close(finish)
+	s.HandleStream("deaf", func(_ context.Context, _ *rpc.Request, stream rpc.ServerStream) error {
+		defer func() { <-finish }()
+		return stream.Send(make([]byte, 3<<20))
+	})
+	held, resume := mem.Hold()
+	stream, err := c.OpenStream(t.Context(), "deaf")
+	check.OK(t, err)
+	check.Eventually(t, "a Write is held", func() bool { return held() > 0 })
+	check.OK(t, stream.Close())
+	time.Sleep(10 * time.Millisecond) // mostly enough for the server to hear of it
+	resume()
+	check.Eventually(t, "the Rooms are back", func() bool { return rpc.ExposedChunks(c) == 0 })
+	suite.Echo(t, c, 3<<20)
+}

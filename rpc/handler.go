@@ -40,9 +40,10 @@ func (r *Request) ReplyBuffer(size int) []byte {
 	if c := v.origin.conn.Load(); c != nil && size > smallReply {
 		c.awaitReplyRoom(v, size)
 	}
-	if v.borrowed == nil {
+	if v.borrowed == nil || v.borrowed.replyLent {
 		return make([]byte, size)
 	}
+	v.borrowed.replyLent = true
 	reply := v.borrowed.reply.resize(size)
 	clear(reply)
 	return reply

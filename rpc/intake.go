@@ -13,7 +13,7 @@ import (
 )
 
 const (
-	// A connection has stalled if it brings less than minProgress in this time.
+	// A connection has stalled if it carries less than minProgress in this time.
 	// The time doubles with each eviction, so a slow client gets through in the end.
 	firstPatience = 300 * time.Millisecond
 	minProgress   = 16 << 10
@@ -26,8 +26,7 @@ type intake struct {
 	waiting   *inbound   // for the server's memory; it was the first of asking
 	arriving  []*inbound // those that hold some, and are not whole
 
-	landed    int           // bytes, since slow began
-	slow      time.Duration // for how long too few have
+	slow      time.Duration // for how long the connection has carried too little
 	evictions int
 }
 
@@ -50,6 +49,7 @@ func (c *serverConn) askNextLocked() {
 			c.grantLocked(in)
 		} else {
 			c.waiting = in
+			c.tickSoonLocked()
 		}
 	}
 }
@@ -70,18 +70,26 @@ func (c *serverConn) memoryGranted() {
 func (c *serverConn) grantLocked(in *inbound) {
 	in.reserved = in.LaterSize()
 	c.arriving = append(c.arriving, in)
-	if call := c.callLocked(in.ID); call.invocation != nil && call.invocation.borrowed != nil {
-		c.proceedLocked(in, payloadFor(call.invocation, int(in.Size)))
-		return
+	call := c.callLocked(in.ID)
+	switch v := call.invocation; {
+	case v != nil && call.method.place != nil:
+		call.state = callPlacing
+		go c.place(call)
+	case v != nil && v.borrowed != nil:
+		c.proceedLocked(in, payloadFor(v, int(in.Size)))
+	default:
+		go c.allocate(in)
 	}
-	go func() {
-		payload := make([]byte, in.Size) // it may be too large to clear under the lock
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		if !in.dropped {
-			c.proceedLocked(in, payload)
-		}
-	}()
+}
+
+// allocate has a goroutine, since the memory may be too large to clear under the lock.
+func (c *serverConn) allocate(in *inbound) {
+	payload := make([]byte, in.Size)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if !in.dropped {
+		c.proceedLocked(in, payload)
+	}
 }
 
 func (c *serverConn) proceedLocked(in *inbound, payload []byte) {
@@ -90,7 +98,7 @@ func (c *serverConn) proceedLocked(in *inbound, payload []byte) {
 	c.sendSoonLocked()
 }
 
-// place is the goroutine of a Placer, whose memory is not the server's to count.
+// place is the goroutine of a Placer.
 func (c *serverConn) place(call *serverCall) {
 	v, in := call.invocation, call.in
 	name := v.Method
@@ -161,12 +169,13 @@ func (c *serverConn) releaseMemoryLocked(reserved *int) {
 	}
 }
 
-// evictIfStalledLocked runs at each tick. An evicted call is sent again by its
-// client, but a stream can't be, and fails.
+// evictIfStalledLocked runs at each tick. A client may stall in sending a request,
+// or in reading the replies that its held requests wait for.
 func (c *serverConn) evictIfStalledLocked() {
+	holdsMemory := func(call *serverCall) bool { return call.reserved > 0 }
 	c.slow += tickInterval
-	if len(c.arriving) == 0 || c.landed >= minProgress {
-		c.slow, c.landed = 0, 0
+	if len(c.arriving) == 0 && (c.unsent == 0 || !slices.ContainsFunc(c.held, holdsMemory)) || c.carried >= minProgress {
+		c.slow, c.carried = 0, 0
 	}
 	if c.slow < firstPatience<<min(c.evictions, 10) || !c.server.requestMemory.Contended() {
 		return
@@ -174,23 +183,36 @@ func (c *serverConn) evictIfStalledLocked() {
 	c.evictions++
 	c.slow = 0
 	// Those that still wait go first, or they would get the memory of the others.
-	var evicted []*inbound
+	var messages []*inbound
 	for c.asking.Len() > 0 {
-		evicted = append(evicted, c.asking.Pop())
+		messages = append(messages, c.asking.Pop())
 	}
 	if c.waiting != nil {
-		evicted = append(evicted, c.waiting)
+		messages = append(messages, c.waiting)
 	}
-	for _, in := range append(evicted, c.arriving...) {
-		const text = "the client stalled in the middle of a message while others waited for the server's memory (max_buffered_byte)"
-		switch call := c.callLocked(in.ID); {
-		case in.dropped:
-		case call.stream != nil:
-			call.stream.failLocked(newError(ResourceExhausted, text))
-		default:
-			call.replyFlags |= wire.SendAgain
-			c.refuseLocked(call, ResourceExhausted, text)
+	for _, in := range append(messages, c.arriving...) {
+		if !in.dropped {
+			c.evictLocked(c.callLocked(in.ID))
+		}
+	}
+	for _, call := range slices.Clone(c.held) {
+		if holdsMemory(call) {
+			c.unqueueLocked(call)
+			c.evictLocked(call)
 		}
 	}
 	c.sendLocked()
+}
+
+// evictLocked has a call sent again by its client. A stream can't be, and fails.
+func (c *serverConn) evictLocked(call *serverCall) {
+	const text = "the client stalled in the middle of a message while others waited for the server's memory (max_buffered_byte)"
+	switch {
+	case call.state == callPlacing:
+	case call.stream != nil:
+		call.stream.failLocked(newError(ResourceExhausted, text))
+	default:
+		call.replyFlags |= wire.SendAgain
+		c.refuseLocked(call, ResourceExhausted, text)
+	}
 }

@@ -3,6 +3,7 @@ package rpc
 import (
 	"bytes"
 	"context"
+	"io"
 	"runtime/debug"
 	"sync/atomic"
 
@@ -87,6 +88,9 @@ func (call *serverCall) run(c *serverConn) {
 	var err error
 	if call.stream != nil {
 		err = call.method.stream(call.stream.ctx, &v.Request, call.stream)
+		if err == io.EOF { //nolint:errorlint // a wrapped one says more
+			err = Errorf(Unknown, "the handler returned io.EOF, as Recv does once the client has no more messages")
+		}
 	} else {
 		reply, err = call.method.handler(&v.ctx, &v.Request)
 	}

@@ -39,6 +39,7 @@ type liveness struct {
 	ticker     *time.Timer // runs only while something is under way
 	ticking    bool
 	progressed bool // since the last tick
+	carried    int  // bytes of large messages, either way, since a server last looked
 	stalled    time.Duration
 }
 

@@ -34,10 +34,11 @@ type output struct {
 	outbounds pool.Queue[*outbound]
 	blocked   []*stream // they wait for room in out
 
-	flushDue bool // somebody is going to flush
-	full     bool // the link took less than it was given
-	more     bool // something could be packed once out is written
-	moved    int  // bytes, in this flush
+	flushDue   bool // somebody is going to flush
+	full       bool // the link took less than it was given
+	more       bool // something could be packed once out is written
+	largeAhead int  // bytes of out, up to the last of a large message
+	moved      int  // bytes, in this flush
 }
 
 func (c *conn) hasRoomLocked() bool {
@@ -116,12 +117,12 @@ func (c *conn) flushLocked() {
 	c.flushDue, c.moved = false, 0
 	for c.err == nil {
 		c.more = false
+		if c.full {
+			c.writeLocked() // so that what has waited longest gets the room
+		}
 		c.role.fillLocked()
 		c.pushLocked()
 		c.writeLocked()
-		if len(c.blocked) > 0 && c.hasRoomLocked() {
-			c.unblockLocked()
-		}
 		if c.full || !c.more {
 			return
 		}
@@ -133,13 +134,13 @@ func (c *conn) flushLocked() {
 }
 
 // mayMoveLocked tells whether more of a large message may be packed before the
-// next write.
+// next write. One piece always may, so that small messages can't starve it.
 func (c *conn) mayMoveLocked(sinceWrite int) bool {
 	if c.piece != nil || sinceWrite >= wire.MaxChunkSize {
 		c.more = true
 		return false
 	}
-	return c.hasRoomLocked()
+	return c.largeAhead == 0 || c.hasRoomLocked()
 }
 
 // pushLocked sends the next pieces of the large messages.
@@ -154,6 +155,7 @@ func (c *conn) pushLocked() {
 			n := min(len(o.head), maxCopiedPiece)
 			c.packDataLocked(o, o.head[:n])
 			o.head = o.head[n:]
+			c.largeAhead = len(c.out) - c.written
 			c.finishLocked(o)
 		case o.asData:
 			c.sendDataLocked(o, o.left)
@@ -193,6 +195,8 @@ func (c *conn) advanceLocked(o *outbound, n int) {
 	o.parts[0] = o.parts[0][n:]
 	o.left -= n
 	c.moved += n
+	c.carried += n
+	c.largeAhead = len(c.out) - c.written
 	c.progressed = true
 	c.workLocked()
 	c.finishLocked(o)
@@ -212,6 +216,7 @@ func (c *conn) writeLocked() {
 	}
 	n, err := c.link.Write(c.out[c.written:], nil)
 	c.written += n
+	c.largeAhead = max(c.largeAhead-n, 0)
 	c.afterWriteLocked(n, c.written < len(c.out), err)
 }
 
@@ -220,6 +225,7 @@ func (c *conn) writePieceLocked() bool {
 	before := c.out[c.written:c.pieceAt]
 	n, err := c.link.Write(before, c.piece)
 	c.written += min(n, len(before))
+	c.largeAhead = max(c.largeAhead-n, 0)
 	c.piece = c.piece[max(n-len(before), 0):]
 	if len(c.piece) > 0 || err != nil {
 		c.afterWriteLocked(n, true, err)
@@ -243,6 +249,9 @@ func (c *conn) afterWriteLocked(n int, full bool, err error) {
 	}
 	c.progressed = c.progressed || c.full && n > 0
 	c.full = full
+	if len(c.blocked) > 0 && (n > 0 || !full) {
+		c.unblockLocked()
+	}
 	if !full {
 		c.out, c.written = c.out[:0], 0
 		return
@@ -255,7 +264,10 @@ func (c *conn) afterWriteLocked(n int, full bool, err error) {
 	}
 }
 
+// unblockLocked wakes the streams that wait for room. The first may send even if
+// others take that, so calls can't starve streams.
 func (c *conn) unblockLocked() {
+	c.blocked[0].hasTurn = true
 	for _, st := range c.blocked {
 		st.blocked = false
 		st.writable.Broadcast()

@@ -2,6 +2,7 @@ package rpc
 
 // Connecting goes in rounds of attempts, with growing pauses. If a round fails,
 // so do the calls that waited for it, and the next call begins another.
+// Until then single attempts look for the server's return.
 
 import (
 	"context"
@@ -18,7 +19,8 @@ import (
 const (
 	maxRetryInterval = 5 * time.Second
 	// A round that follows an attempt or a connection this closely pauses first.
-	hastyRound = time.Second
+	hastyRound    = time.Second
+	probeInterval = 2 * time.Second
 )
 
 // dialing is a subchannel's state of connecting.
@@ -26,6 +28,7 @@ type dialing struct {
 	round       chan struct{} // closed when the round under way ends; nil without one
 	attempts    uint64        // begun so far
 	lastAttempt instant       // when one last ended
+	probe       *time.Timer   // makes an attempt while the server is down
 	dialErr     error         // why that failed
 }
 
@@ -65,7 +68,7 @@ func (s *subchannel) connect(ctx context.Context) error {
 			ctx, cancel := context.WithCancel(ctx)
 			defer cancel()
 			defer context.AfterFunc(s.client.ctx, cancel)()
-			return s.runRound(ctx)
+			return s.runRound(ctx, *s.client.endpoint.rdma.ConnectRetries)
 		}
 		select {
 		case <-other:
@@ -106,13 +109,29 @@ func (s *subchannel) reconnectLocked() {
 		if hasty {
 			s.client.pause(s.client.ctx, 0)
 		}
-		_ = s.runRound(s.client.ctx) // the calls that waited have the error
+		_ = s.runRound(s.client.ctx, *s.client.endpoint.rdma.ConnectRetries) // the calls that waited have the error
 	}()
 }
 
-func (s *subchannel) runRound(ctx context.Context) error {
+func (s *subchannel) probeLaterLocked() {
+	if s.probe == nil {
+		s.probe = time.AfterFunc(probeInterval, s.runProbe)
+	}
+	s.probe.Reset(probeInterval + rand.N(probeInterval/4))
+}
+
+func (s *subchannel) runProbe() {
+	s.mu.Lock()
+	begun := s.beginRoundLocked()
+	s.mu.Unlock()
+	if begun {
+		_ = s.runRound(s.client.ctx, 0) // the state shows how it went
+	}
+}
+
+func (s *subchannel) runRound(ctx context.Context, retries int) error {
 	defer s.client.running.Done()
-	c, err := s.keepDialing(ctx)
+	c, err := s.keepDialing(ctx, retries)
 	if err == nil {
 		c.start()
 	}
@@ -131,12 +150,14 @@ func (s *subchannel) runRound(ctx context.Context) error {
 	}
 	if s.calls.first != nil || s.opening.first != nil {
 		s.reconnectLocked()
+	} else if s.state == Down {
+		s.probeLaterLocked()
 	}
 	return err
 }
 
-// keepDialing repeats an attempt to connect as the retry settings say.
-func (s *subchannel) keepDialing(ctx context.Context) (*clientConn, error) {
+// keepDialing repeats an attempt to connect.
+func (s *subchannel) keepDialing(ctx context.Context, retries int) (*clientConn, error) {
 	e := &s.client.endpoint
 	for attempt := 0; ; attempt++ {
 		c, err := s.dial(ctx)
@@ -145,7 +166,7 @@ func (s *subchannel) keepDialing(ctx context.Context) (*clientConn, error) {
 		}
 		e.counters.connectFailures.Add(1)
 		e.log.Debug("rpc: connecting failed", "attempt", attempt+1, "error", err)
-		if attempt >= *e.rdma.ConnectRetries || link.IsPermanent(err) {
+		if attempt >= retries || link.IsPermanent(err) {
 			return nil, err
 		}
 		s.client.pause(ctx, attempt)

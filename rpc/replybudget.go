@@ -1,5 +1,7 @@
 package rpc
 
+import "slices"
+
 // The server's memory for large replies. A reply's size is known only once it
 // is made, so a handler starts only if there is room for what its method has
 // lately returned. Until a method has returned anything, few of its calls run
@@ -8,8 +10,10 @@ package rpc
 const (
 	smallReply = 64 << 10 // is not counted
 	// admissionStep is how many calls of an unproven method a connection may run.
-	// So many more start at each tick at which its handlers are only waiting.
 	admissionStep = 32
+	// After so many ticks in which its handlers only wait, as many again may
+	// start. For a method that is known to need much, that takes longer.
+	unprovenTicks, provenTicks = 1, 20
 )
 
 type replyBudget struct {
@@ -18,7 +22,7 @@ type replyBudget struct {
 	unproven   map[*method]int
 	held       []*serverCall
 	reconsider bool          // there may be room for them
-	returned   bool          // a counted handler has, since the last tick
+	quietTicks int           // since a counted handler last returned
 	roomMade   chan struct{} // closed, if not nil, when unsent falls
 }
 
@@ -35,7 +39,7 @@ func (c *serverConn) replyLimit() int { return c.server.config.MaxBufferedBytes 
 
 // hasReplyRoomLocked lets a connection that holds nothing have any one reply.
 func (c *serverConn) hasReplyRoomLocked(held, size int) bool {
-	serverFull := c.unsent > 0 && int(c.server.replyMemory.Load())+size > c.server.config.MaxBufferedBytes
+	serverFull := int(c.server.replyMemory.Load())+size > c.server.config.MaxBufferedBytes
 	return held == 0 || held+size <= c.replyLimit() && !serverFull
 }
 
@@ -58,6 +62,7 @@ func (c *serverConn) expectReplyLocked(call *serverCall, size int) {
 	if size >= 0 {
 		call.expected = size
 		c.expected += size
+		c.server.replyMemory.Add(int64(size))
 		return
 	}
 	if c.unproven == nil {
@@ -97,9 +102,9 @@ func (c *serverConn) rechargeLocked(call *serverCall, size int) {
 	change := size - call.unsent
 	c.expected -= call.expected
 	c.unsent += change
-	c.server.replyMemory.Add(int64(change))
+	c.server.replyMemory.Add(int64(change - call.expected))
 	call.replyCharge = replyCharge{unsent: size, counted: size > 0}
-	c.returned = true
+	c.quietTicks = 0
 	if change < 0 && c.roomMade != nil {
 		close(c.roomMade)
 		c.roomMade = nil
@@ -129,16 +134,22 @@ func (c *serverConn) reconsiderLocked() {
 // admitMoreLocked runs at each tick. Handlers that wait, for an event or for
 // each other, must not keep the held calls from starting.
 func (c *serverConn) admitMoreLocked() {
-	if len(c.held) > 0 && !c.returned && c.unsent == 0 {
-		n := min(len(c.held), admissionStep)
-		for _, call := range c.held[:n] {
-			c.expectReplyLocked(call, int(call.method.replySize.Load())-1)
-			call.admitted = true
-			c.ready.Push(call)
-		}
-		c.held = c.held[n:]
+	if len(c.held) == 0 || c.unsent > 0 {
+		c.quietTicks = 0
 	}
-	c.returned = false
+	more := admissionStep
+	c.held = slices.DeleteFunc(c.held, func(call *serverCall) bool {
+		size := int(call.method.replySize.Load()) - 1
+		if more == 0 || c.quietTicks < unprovenTicks || size >= 0 && c.quietTicks < provenTicks {
+			return false
+		}
+		more--
+		c.expectReplyLocked(call, size)
+		call.admitted = true
+		c.ready.Push(call)
+		return true
+	})
+	c.quietTicks++
 	if len(c.held)+c.ready.Len() > 0 {
 		c.reconsider = true // other connections may have made room
 		c.dispatchLocked()
@@ -150,6 +161,9 @@ func (c *serverConn) admitMoreLocked() {
 func (c *serverConn) awaitReplyRoom(v *invocation, size int) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	if v.call != nil {
+		size += v.call.unsent // its earlier ReplyBuffers
+	}
 	for v.call != nil && !c.hasReplyRoomLocked(c.unsent-v.call.unsent, size) && v.ctx.Err() == nil {
 		c.chargeReplyLocked(v.call, 0) // or two that each want more would wait for each other
 		if c.roomMade == nil {

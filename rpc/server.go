@@ -23,7 +23,7 @@ type Server struct {
 	calls, streams methodTable
 	handlers       pool.Semaphore
 	requestMemory  pool.Semaphore
-	replyMemory    atomic.Int64 // bytes of large replies that are not yet sent
+	replyMemory    atomic.Int64 // bytes of large replies that are expected, or not yet sent
 
 	mu        sync.Mutex
 	hosts     map[string]link.Host // by scheme

@@ -196,12 +196,8 @@ func (c *serverConn) answerLocked(call *serverCall) {
 	if v := call.invocation; v != nil {
 		v.call = nil
 		if v.extra != nil && len(v.extra.after) > 0 {
-			after := v.extra.after
-			call.lend().ended = func() {
-				for _, f := range after {
-					go f()
-				}
-			}
+			name, after := call.method.name, v.extra.after
+			call.lend().ended = func() { c.runAfter(name, after) }
 		}
 	}
 	c.releaseMemoryLocked(&call.reserved)
@@ -211,6 +207,20 @@ func (c *serverConn) answerLocked(call *serverCall) {
 		c.vacateLocked(call)
 	} else if c.answers.Len() > 0 || !c.packAnswerLocked(call) {
 		c.answers.Push(call)
+	}
+}
+
+// runAfter starts the functions of AfterReply.
+func (c *serverConn) runAfter(method string, after []func()) {
+	for _, f := range after {
+		go func() {
+			defer func() {
+				if value := recover(); value != nil {
+					c.server.panicked(method, c.info.Remote, value)
+				}
+			}()
+			f()
+		}()
 	}
 }
 
@@ -299,8 +309,11 @@ func (c *serverConn) vacateLocked(call *serverCall) {
 func (c *serverConn) tickLocked() (underWay, waitsForPeer bool) {
 	c.evictIfStalledLocked()
 	c.admitMoreLocked()
+	if c.waiting != nil {
+		c.server.requestMemory.Overdraw(tickInterval / 2)
+	}
 	waitsForPeer = c.transfers > 0 || c.requests.Len() > 0
-	return len(c.held) > 0, waitsForPeer
+	return len(c.held)+len(c.arriving) > 0 || c.waiting != nil, waitsForPeer
 }
 
 func (c *serverConn) trimLocked() {

@@ -121,9 +121,6 @@ func (c *serverConn) beginRequestLocked(call *serverCall, m *wire.Message, head 
 			return wire.Violation("a request of %d bytes did not ask, and exceeds the allowance", call.charged)
 		}
 		c.expectLocked(in, payloadFor(call.invocation, int(m.Size)))
-	} else if call.invocation != nil && call.method.place != nil {
-		call.state = callPlacing
-		go c.place(call)
 	} else {
 		c.requestLocked(in)
 	}
@@ -249,6 +246,6 @@ func (c *serverConn) dataLocked(f *wire.Frame) error {
 
 func (c *serverConn) landedLocked(in *inbound, n int) error {
 	c.progressed = true
-	c.landed += n
+	c.carried += n
 	return in.landed(n)
 }

@@ -114,7 +114,11 @@ func (st *serverStream) cancelLocked(code Code) {
 func (st *serverStream) failLocked(failure *Error) {
 	if !st.ended {
 		st.failure = failure
-		st.endLocked(failure)
+		if cut := st.endLocked(failure); cut {
+			// The client has its Rooms back, however long the handler takes.
+			st.conn.signalLocked(wire.Signal{Kind: wire.KindAbortItem, ID: st.id})
+			st.conn.sendSoonLocked()
+		}
 	}
 }
 

@@ -15,7 +15,7 @@ const (
 	Ready      State = iota // it has a connection
 	Connecting              // it is making one, and no attempt has failed yet
 	Idle                    // it connects when it is next used
-	Down                    // the last attempt failed; it tries again when it is used
+	Down                    // the last attempt failed; it tries again every few seconds, and when it is used
 	Closed
 )
 

@@ -36,6 +36,7 @@ type stream struct {
 	out        *outbound
 	inPlace    bool // see outbound
 	blocked    bool // it is in conn.blocked
+	hasTurn    bool // it may send one message though there is no room
 	sendErr    error
 
 	receiveWindow wire.ReceiveWindow
@@ -88,6 +89,7 @@ func (st *stream) sendLocked(kind wire.Kind, head, payload []byte) error {
 	if st.sendErr != nil {
 		return st.sendErr
 	}
+	st.hasTurn = false
 	o := c.packLocked(&m, head, payload)
 	if o == nil {
 		c.sendSoonLocked()
@@ -115,7 +117,7 @@ func (st *stream) sendLocked(kind wire.Kind, head, payload []byte) error {
 func (st *stream) admitLocked(m *wire.Message, size int) bool {
 	c := st.conn
 	switch {
-	case !c.hasRoomLocked():
+	case !st.hasTurn && !c.hasRoomLocked():
 		if !st.blocked {
 			st.blocked = true
 			c.blocked = append(c.blocked, st)

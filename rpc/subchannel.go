@@ -256,7 +256,9 @@ func (s *subchannel) close() {
 		c.failLocked(errClientClosed)
 	}
 	s.failQueuedLocked(errClientClosed.unsent(), func(*Call) bool { return true })
-	if s.expiry != nil {
-		s.expiry.Stop()
+	for _, timer := range []*time.Timer{s.expiry, s.probe} {
+		if timer != nil {
+			timer.Stop()
+		}
 	}
 }

@@ -85,3 +85,11 @@ func TestSemaphoreKeepsItsReserveForThoseWhoHoldNothing(t *testing.T) {
 	s.Release(late, 3)
 	check.Eventually(t, "more than the limit goes alone", func() bool { return len(granted) == 1 && s.Used() == 11 })
 }
+
+func TestSemaphoreLeavesItsReserveToThoseWhoHoldLittle(t *testing.T) {
+	s := Semaphore{Limit: 1024, Reserve: 128}
+	var greedy, poller Holder
+	if !s.Acquire(&greedy, 896) || !s.Acquire(&poller, 1) || !s.Acquire(&poller, 1) || s.Acquire(&greedy, 1) {
+		t.Error("one long call has cost a connection its part of the reserve")
+	}
+}

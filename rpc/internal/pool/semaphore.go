@@ -3,17 +3,21 @@ package pool
 import (
 	"container/list"
 	"sync"
+	"time"
 )
 
 // A Semaphore shares a server's handlers, or its memory, among connections in
-// order of arrival. Those that hold nothing go first, and only they may use
-// the reserve, so a greedy connection can't keep the others waiting.
+// order of arrival. Modest ones, which hold at most 1/64 of the reserve, go first,
+// and only they may use it. So a greedy connection can't keep the others waiting.
 type Semaphore struct {
 	Limit, Reserve int
 
 	mu      sync.Mutex
 	used    int
-	first   list.List // of the waiting Holders that hold nothing
+	changes uint64 // releases and overdrafts
+	seen    uint64 // changes, when Overdraw last saw it differ
+	seenAt  time.Time
+	first   list.List // of the waiting Holders that are modest
 	further list.List // of the other waiting ones
 }
 
@@ -33,7 +37,7 @@ func (s *Semaphore) Acquire(h *Holder, amount int) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	h.wanted = amount
-	nobodyBefore := s.first.Len() == 0 && (h.held == 0 || s.further.Len() == 0)
+	nobodyBefore := s.first.Len() == 0 && (s.modestLocked(h) || s.further.Len() == 0)
 	if nobodyBefore && s.fitsLocked(h) {
 		s.grantLocked(h)
 		return true
@@ -42,9 +46,11 @@ func (s *Semaphore) Acquire(h *Holder, amount int) bool {
 	return false
 }
 
+func (s *Semaphore) modestLocked(h *Holder) bool { return h.held <= s.Reserve/64 }
+
 // fitsLocked lets an amount beyond the limit through alone.
 func (s *Semaphore) fitsLocked(h *Holder) bool {
-	if h.held > 0 {
+	if !s.modestLocked(h) {
 		return s.used+h.wanted <= s.Limit-s.Reserve
 	}
 	return s.used == 0 || s.used+h.wanted <= s.Limit
@@ -57,7 +63,7 @@ func (s *Semaphore) grantLocked(h *Holder) {
 
 func (s *Semaphore) enqueueLocked(h *Holder) {
 	h.queue = &s.further
-	if h.held == 0 {
+	if s.modestLocked(h) {
 		h.queue = &s.first
 	}
 	h.place = h.queue.PushBack(h)
@@ -74,7 +80,8 @@ func (s *Semaphore) Release(h *Holder, amount int) {
 	defer s.mu.Unlock()
 	s.used -= amount
 	h.held -= amount
-	if h.held == 0 && h.queue == &s.further {
+	s.changes++
+	if s.modestLocked(h) && h.queue == &s.further {
 		s.dequeueLocked(h)
 		s.enqueueLocked(h)
 	}
@@ -107,6 +114,26 @@ func (s *Semaphore) admitLocked() {
 		s.grantLocked(h)
 		go h.Granted()
 	}
+}
+
+// Overdraw breaks the deadlock of holders that each wait for a later request.
+// If nothing has been released for so long, the newest modest one that waits
+// gets its amount, for as long as the limit is exceeded by less than half.
+func (s *Semaphore) Overdraw(after time.Duration) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.seen != s.changes || s.seenAt.IsZero() {
+		s.seen, s.seenAt = s.changes, time.Now()
+		return
+	}
+	if s.first.Len() == 0 || time.Since(s.seenAt) < after || s.used >= s.Limit+s.Limit/2 {
+		return
+	}
+	h, _ := s.first.Back().Value.(*Holder)
+	s.changes++
+	s.dequeueLocked(h)
+	s.grantLocked(h)
+	go h.Granted()
 }
 
 // Contended tells whether any Holder waits.

@@ -18,9 +18,14 @@ import (
 
 var fairnessTests = []test{
 	{"SmallPassesLarge", testSmallPassesLarge},
+	{"LargePassesSmall", testLargePassesSmall},
 	{"GreedyClient", testGreedyClient},
 	{"StoppedSenders", testStoppedSenders},
 	{"StoppedReaders", testStoppedReaders},
+	{"StoppedWithHeldRequests", testStoppedWithHeldRequests},
+	{"ReplyBoundOverConnections", testReplyBoundOverConnections},
+	{"PlaceIsBounded", testPlaceIsBounded},
+	{"NestedLargeCalls", testNestedLargeCalls},
 	{"ReplyBound", testReplyBound},
 	{"NestedCalls", testNestedCalls},
 	{"DepartedClients", testDepartedClients},
@@ -41,6 +46,26 @@ func testSmallPassesLarge(t *testing.T, tr Transport) {
 			t.Fatal("a small call always waited for the large one before it")
 		}
 	}
+}
+
+func testLargePassesSmall(t *testing.T, tr Transport) {
+	s, c := tr.Pair(t, rpc.Config{})
+	s.HandleStream("echo", EchoStream)
+	ctx, stop := context.WithCancel(Context(t))
+	var flood sync.WaitGroup
+	defer flood.Wait()
+	defer stop()
+	for range max(tr.load(400), 40) {
+		flood.Go(func() {
+			for request := make([]byte, 8000); ctx.Err() == nil; {
+				_, _ = c.Call(ctx, "borrow", request, request)
+			}
+		})
+	}
+	check.Eventually(t, "small calls flood the connection", func() bool { return c.Stats().Calls > 40 })
+	Echo(t, c, 100_000)
+	echoAll(t, openStream(ctx, t, c, "echo"), []int{10, 20_000, 10})
+	check.OK(t, ctx.Err())
 }
 
 func testGreedyClient(t *testing.T, tr Transport) {
@@ -104,6 +129,102 @@ func testStoppedReaders(t *testing.T, tr Transport) {
 	// A socket's buffers take a few too.
 	if n := made.Load(); n > 2+peers*(limit/4/size+8) {
 		t.Errorf("%d replies were made for %d clients that read none", n, peers)
+	}
+}
+
+// testStoppedWithHeldRequests has clients whose requests are whole, and wait for
+// replies that are never read.
+func testStoppedWithHeldRequests(t *testing.T, tr Transport) {
+	const size = 100_000
+	if !tr.Bulk {
+		t.Skip("a scripted peer that reads at all takes its replies here")
+	}
+	s := tr.Serve(t, patient(rpc.ServerConfig{MaxBufferedBytes: 2*size + 100}))
+	healthy := tr.Dial(t, s.URL, rpc.Config{})
+	Echo(t, healthy, size)
+	for i := range 2 {
+		peer := tr.DialPeer(t, s.URL, true)
+		for slot := range wire.ID(2) {
+			peer.Send(Request(slot, "echo", wire.Asks|wire.PayloadFollows, size, ""))
+			check.Eventually(t, "the server has memory", func() bool { return peer.Count(wire.KindProceed) > int(slot) })
+			peer.Send(Data(slot, string(make([]byte, size))))
+			check.Eventually(t, "it has the request", func() bool { return int(s.Stats().BytesReceived) == (2+2*i+int(slot))*size })
+		}
+	}
+	Echo(t, healthy, 2*size)
+}
+
+func testReplyBoundOverConnections(t *testing.T, tr Transport) {
+	const size, limit, clients = 128 << 10, 8 * 128 << 10, 6
+	s := tr.Serve(t, rpc.Config{Server: rpc.ServerConfig{MaxBufferedBytes: limit}})
+	var running, peak atomic.Int64
+	s.Handle("read", func(context.Context, *rpc.Request) ([]byte, error) {
+		peak.Store(max(peak.Load(), running.Add(1)))
+		defer running.Add(-1)
+		time.Sleep(30 * time.Millisecond)
+		return make([]byte, size), nil
+	})
+	check.OK(t, Go(Context(t), tr.Dial(t, s.URL, rpc.Config{}), "read", nil).Wait())
+	var all []*rpc.Client
+	for range clients {
+		all = append(all, tr.Dial(t, s.URL, rpc.Config{}))
+	}
+	var calls []*rpc.Call
+	for i := range 3 * clients {
+		calls = append(calls, Go(Context(t), all[i/3], "read", nil))
+	}
+	for _, call := range calls {
+		check.OK(t, call.Wait())
+	}
+	// The first four connections fill the budget, and the others get one each.
+	if n := peak.Load(); n > limit/size+2 {
+		t.Errorf("%d replies were being made at once, with room for %d", n, limit/size)
+	}
+}
+
+func testPlaceIsBounded(t *testing.T, tr Transport) {
+	const size = 20_000
+	s, c := tr.Pair(t, rpc.Config{Server: rpc.ServerConfig{MaxBufferedBytes: 130_000}})
+	var placed atomic.Int32
+	proceed := make(chan struct{})
+	s.Handle("write", func(context.Context, *rpc.Request) ([]byte, error) {
+		<-proceed
+		return nil, nil
+	}, rpc.Place(func(_ *rpc.Request, size int) ([]byte, func(), error) {
+		placed.Add(1)
+		return make([]byte, size), nil, nil
+	}))
+	var calls []*rpc.Call
+	for range 10 {
+		calls = append(calls, Go(Context(t), c, "write", make([]byte, size)))
+	}
+	check.Eventually(t, "the server has all calls", func() bool { return s.Stats().InFlight == len(calls) && placed.Load() >= 3 })
+	time.Sleep(30 * time.Millisecond)
+	if n := placed.Load(); n != 3 {
+		t.Errorf("%d payloads were placed, with room for 3", n)
+	}
+	close(proceed)
+	letGo(t, s, calls)
+}
+
+// testNestedLargeCalls has requests fill the server's memory, whose handlers
+// each need more of it.
+func testNestedLargeCalls(t *testing.T, tr Transport) {
+	const size, clients = 20_000, 5
+	s, inner := tr.Pair(t, rpc.Config{Server: rpc.ServerConfig{MaxBufferedBytes: 4*size + 100}})
+	forward := make(chan struct{})
+	s.Handle("front", func(ctx context.Context, req *rpc.Request) ([]byte, error) {
+		<-forward
+		return inner.Call(ctx, "sink", req.Payload, nil)
+	})
+	var calls []*rpc.Call
+	for range clients {
+		calls = append(calls, Go(Context(t), tr.Dial(t, s.URL, rpc.Config{}), "front", make([]byte, size)))
+	}
+	check.Eventually(t, "the memory is full", func() bool { return s.Stats().BytesReceived >= 4*size })
+	close(forward)
+	for _, call := range calls {
+		check.OK(t, call.Wait())
 	}
 }
 

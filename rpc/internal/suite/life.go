@@ -150,6 +150,7 @@ func testClientBeforeServer(t *testing.T, tr Transport) {
 	await(rpc.Down)
 	check.OK(t, c.Close())
 	await(rpc.Closed)
+	WantError(t, new(rpc.Call).Wait(), rpc.FailedPrecondition, NotSent)
 }
 
 func testShutdown(t *testing.T, tr Transport) {

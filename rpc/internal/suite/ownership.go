@@ -18,6 +18,7 @@ import (
 var ownershipTests = []test{
 	{"KeptRequests", testKeptRequests},
 	{"ReplyBufferIsZeros", testReplyBufferIsZeros},
+	{"TwoReplyBuffers", testTwoReplyBuffers},
 	{"AliasingCodec", testAliasingCodec},
 	{"InterceptorsMemory", testInterceptorsMemory},
 	{"BorrowedIsPoisoned", testBorrowedIsPoisoned},
@@ -89,6 +90,19 @@ func testReplyBufferIsZeros(t *testing.T, tr Transport) {
 			}
 		}
 	}
+}
+
+func testTwoReplyBuffers(t *testing.T, tr Transport) {
+	s, c := tr.Pair(t, rpc.Config{})
+	s.Handle("two", func(_ context.Context, req *rpc.Request) ([]byte, error) {
+		head, body := append(req.ReplyBuffer(4)[:0], "HEAD"...), append(req.ReplyBuffer(4)[:0], "body"...)
+		req.AfterReply(func() { panic("out of cheese") })
+		return req.ReplySlices(head, body), nil
+	}, rpc.Borrowed)
+	if reply, err := c.Call(Context(t), "two", nil, nil); err != nil || string(reply) != "HEADbody" {
+		t.Errorf("got %q, %v", reply, err)
+	}
+	check.Eventually(t, "the panic after the reply is contained", func() bool { return s.Stats().Panics == 1 })
 }
 
 // aliasCodec keeps what it decodes, and fills only half of what it encodes into.

@@ -25,7 +25,8 @@ const (
 	KindCloseSend                 // the client sends no more Items
 	KindPing
 	KindPong
-	KindGoAway // the server is shutting down
+	KindGoAway    // the server is shutting down
+	KindAbortItem // the server gave a stream's message up
 )
 
 // A Frame is a header, and the bytes that follow it. Its methods give the

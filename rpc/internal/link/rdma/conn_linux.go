@@ -76,7 +76,9 @@ func (c *conn) open(h *hub) (err error) {
 		return err
 	}
 	c.number = c.qp.Number()
-	c.poller.add(c)
+	if err := c.poller.add(c); err != nil {
+		return err
+	}
 	return c.cm.Attach(c.qp)
 }
 

@@ -41,7 +41,8 @@ type poller struct {
 	mu          sync.Mutex
 	conns       map[uint32]*conn // by queue pair number
 	completions []work.Completion
-	broken      atomic.Bool
+	err         error
+	broken      atomic.Bool // err is set
 }
 
 func (h *hub) holdPoller(device *uverbs.Context) (*poller, error) {
@@ -90,7 +91,7 @@ func (p *poller) release() {
 func (p *poller) full() bool {
 	p.sizing.Lock()
 	defer p.sizing.Unlock()
-	return p.sizing.reserved > p.device.Attr().MaxCQEntries/2
+	return p.broken.Load() || p.sizing.reserved > p.device.Attr().MaxCQEntries/2
 }
 
 // reserve makes the CQ larger by entries, if it lacks them.
@@ -124,10 +125,11 @@ func (p *poller) borrow() int {
 	return int(left)
 }
 
-func (p *poller) add(c *conn) {
+func (p *poller) add(c *conn) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.conns[c.qp.Number()] = c
+	return p.err
 }
 
 // remove follows the close of c's queue pair, whose number may have a new owner.
@@ -176,9 +178,11 @@ func (p *poller) Poll() bool {
 }
 
 func (p *poller) failLocked(err error) {
-	if p.broken.Swap(true) {
+	if p.err != nil {
 		return
 	}
+	p.err = err
+	p.broken.Store(true)
 	for _, c := range p.conns {
 		c.fail(err)
 	}

@@ -3,7 +3,6 @@
 package guest
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -12,7 +11,6 @@ import (
 	"net"
 	"os"
 	"path/filepath"
-	"regexp"
 	"strconv"
 	"sync"
 
@@ -27,9 +25,8 @@ const (
 )
 
 const (
-	cardCount            = 2
-	cardsFD              = cableFD // no guest has both
-	firstVFIOOnlyVersion = 10      // from this QEMU on, x-pci-proxy-dev crashes without KVM
+	cardCount = 2
+	cardsFD   = cableFD // no guest has both
 )
 
 // CardMAC returns the address of the card with an index.
@@ -37,52 +34,6 @@ func CardMAC(index int) net.HardwareAddr { return net.HardwareAddr{2, 0, 0, 0, 0
 
 // CableMAC returns the address of the virtio interface at the far end of a card's cable.
 func CableMAC(index int) net.HardwareAddr { return net.HardwareAddr{2, 0, 0, 0, 1, byte(index + 1)} }
-
-// A route is a way in which QEMU lets another process be a PCI device.
-type route int
-
-const (
-	viaProxy route = iota
-	viaVFIO
-)
-
-func findRoute(ctx context.Context) (route, error) {
-	devices, err := output(ctx, "", platform.qemu, "-device", "help")
-	if err != nil {
-		return 0, err
-	}
-	version, err := output(ctx, "", platform.qemu, "-version")
-	if err != nil {
-		return 0, err
-	}
-	return chooseRoute(devices, version, canUseKVM())
-}
-
-func chooseRoute(devices, version []byte, kvm bool) (route, error) {
-	major, _ := strconv.Atoi(string(regexp.MustCompile(`\d+`).Find(version)))
-	switch {
-	case bytes.Contains(devices, []byte(`"vfio-user-pci"`)):
-		return viaVFIO, nil
-	case bytes.Contains(devices, []byte(`"x-pci-proxy-dev"`)) && (kvm || major < firstVFIOOnlyVersion):
-		return viaProxy, nil
-	}
-	version, _, _ = bytes.Cut(version, []byte("\n"))
-	return 0, fmt.Errorf("%s can't have an emulated card: that takes QEMU 10.1 or later, or on amd64 one from 7.2 to 9", version)
-}
-
-// checkCard finds out before a boot whether the guest can have its cards.
-func (cfg *Config) checkCard(ctx context.Context, k *kernel) (err error) {
-	switch {
-	case cfg.Card == "":
-		return nil
-	case cfg.Card != CardMLX5 && cfg.Card != CardMLX5NoCombining:
-		return fmt.Errorf("card %q is neither %s nor %s", cfg.Card, CardMLX5, CardMLX5NoCombining)
-	case len(k.Modules[cardModule]) == 0:
-		return fmt.Errorf("kernel %s lacks the module %s; set GOVERBS_KERNEL to one that has it", k.Release, cardModule)
-	}
-	cfg.route, err = findRoute(ctx)
-	return err
-}
 
 // cards are the emulated cards of one run of QEMU.
 type cards struct {
@@ -183,7 +134,7 @@ func (c *cards) proxyAttacher(fail context.CancelCauseFunc) attacher {
 	return func(index int, function *pci.Function, card pci.Device) (func() error, error) {
 		qtest, qtestErr := connectQtest()
 		conn, fd, err := c.connect()
-		c.args = append(c.args, "-device", fmt.Sprintf("x-pci-proxy-dev,id=card%d,fd=%d", index, fd))
+		c.args = append(c.args, "-device", fmt.Sprintf("%s,id=card%d,fd=%d", proxyDevice, index, fd))
 		return func() error { return function.ServeProxy(conn, qtest, card) }, cmp.Or(qtestErr, err)
 	}
 }
@@ -200,7 +151,7 @@ func (c *cards) attachByVFIO(index int, function *pci.Function, card pci.Device)
 		return nil, err
 	}
 	c.ours = append(c.ours, listener)
-	c.args = append(c.args, "-device", fmt.Sprintf(`{"driver": "vfio-user-pci", "socket": {"type": "unix", "path": %q}}`, path))
+	c.args = append(c.args, "-device", fmt.Sprintf(`{"driver": %q, "socket": {"type": "unix", "path": %q}}`, vfioDevice, path))
 	return func() error {
 		conn, err := listener.AcceptUnix()
 		if err != nil {

@@ -74,7 +74,7 @@ func TestFailedBootIsRepeatedOnce(t *testing.T) {
 }
 
 func TestRouteToTheCard(t *testing.T) {
-	const proxy, vfio = `name "x-pci-proxy-dev", bus PCI`, `name "vfio-user-pci", bus PCI`
+	const proxy, vfio = "x-pci-proxy-dev options:\n", "vfio-user-pci options:\n"
 	for _, c := range []struct {
 		devices, version string
 		kvm, possible    bool

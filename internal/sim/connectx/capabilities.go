@@ -51,6 +51,8 @@ var capabilities = map[uint64]map[ifc.Field]uint64{
 
 		ifc.CapLogMaxMKey: 24, ifc.CapLogMaxMRWSz: 64, ifc.CapLogMaxKLMListSize: 16, ifc.CapMaxIndirection: maxIndirection,
 		ifc.CapUMRExtendedTranslationOffset: 1, ifc.CapImaicl: 1, // memory windows
+		// The driver needs this for a dma-buf. The card offers page faults for no operation.
+		ifc.CapPG: 1,
 
 		ifc.CapMaxQPCnt: 255, ifc.CapOutOfSeqCnt: 1, ifc.CapRetransmissionQCounters: 1,
 

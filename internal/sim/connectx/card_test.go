@@ -259,3 +259,16 @@ func FuzzQueues(f *testing.F) {
 		stillWorks(t, a)
 	})
 }
+
+func TestAbsentPageIsNotAddressZero(t *testing.T) {
+	a, b := newPair(t)
+	m := b.card.mkeys.items[b.key>>8]
+	ifc.MKCAccessMode10.Set(m.context, ifc.AccessModeMTT)
+	ifc.MKCLogPageSize.Set(m.context, logAdapterPage)
+	m.translation = be.AppendUint64(be.AppendUint64(nil, dataAddress), 0)
+	a.post(ifc.OpcodeRDMAWrite, b.remote(0), a.local(0, 8))
+	a.post(ifc.OpcodeRDMAWrite, b.remote(1<<logAdapterPage), a.local(0, 8))
+	if got := a.poll(); !slices.Equal(got, []uint64{0, ifc.SyndromeRemoteAccessErr}) {
+		t.Errorf("the syndromes are %#x", got)
+	}
+}

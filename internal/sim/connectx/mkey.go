@@ -118,8 +118,12 @@ func (c *Card) visitPages(pages []byte, pageSize, offset, length uint64, f func(
 		if page >= uint64(len(pages)/mttSize) {
 			return errUntranslated
 		}
+		entry := be.Uint64(pages[page*mttSize:])
+		if entry == 0 {
+			return errors.New("a page is not present")
+		}
 		n := min(length, pageSize-within)
-		if err := c.visitPhysical(be.Uint64(pages[page*mttSize:])&^mttFlags+within, n, f); err != nil {
+		if err := c.visitPhysical(entry&^mttFlags+within, n, f); err != nil {
 			return err
 		}
 		offset += n

@@ -38,6 +38,7 @@ var (
 	CapAtomic                       = bits("cmd_hca_cap", "atomic", 0x21e, 1)
 	CapCQResize                     = bits("cmd_hca_cap", "cq_resize", 0x221, 1)
 	CapCQModeration                 = bits("cmd_hca_cap", "cq_moderation", 0x222, 1)
+	CapPG                           = bits("cmd_hca_cap", "pg", 0x227, 1)
 	CapBlockLBMC                    = bits("cmd_hca_cap", "block_lb_mc", 0x228, 1)
 	CapImaicl                       = bits("cmd_hca_cap", "imaicl", 0x231, 1)
 	CapXRC                          = bits("cmd_hca_cap", "xrc", 0x23c, 1)

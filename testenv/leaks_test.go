@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
@@ -31,10 +32,10 @@ func TestLeaksAreFound(t *testing.T) {
 		r.TB = t
 		CheckLeaks(&r)
 		f, err := os.Open(os.DevNull)
-		must(t, err)
+		check.OK(t, err)
 		undo(outer, f.Close)
 		memory, err := unix.Mmap(-1, 0, 4096, unix.PROT_READ, unix.MAP_SHARED|unix.MAP_ANON)
-		must(t, err)
+		check.OK(t, err)
 		undo(outer, func() error { return unix.Munmap(memory) })
 		go func() { <-outer.Context().Done() }()
 		leakVerbs(outer)
@@ -65,10 +66,10 @@ func TestTheRuntimesPollerIsNoLeak(t *testing.T) {
 func leakVerbs(t *testing.T) {
 	a, _ := Devices()
 	device, err := uverbs.Open(a.Name)
-	must(t, err)
+	check.OK(t, err)
 	undo(t, device.Close)
 	pd, err := device.AllocPD()
-	must(t, err)
+	check.OK(t, err)
 	_, err = pd.Alloc(4096, 0)
-	must(t, err)
+	check.OK(t, err)
 }

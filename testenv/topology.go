@@ -3,7 +3,6 @@
 package testenv
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
 	"net"
@@ -11,7 +10,6 @@ import (
 	"os"
 	"slices"
 	"strconv"
-	"strings"
 	"sync"
 
 	"github.com/vishvananda/netlink"
@@ -35,41 +33,6 @@ const (
 	maxSlots   = 64
 	hostPrefix = "goverbs-"
 )
-
-// env is what this process knows of its environment. Children inherit it.
-var env struct {
-	Devices [2]Device
-	Wired   bool     // the devices are ours, on a wire
-	Guest   bool     // the kernel is a guest's
-	Prefix  string   // of every name that we make
-	Cards   []string // the folders in sysfs of the devices' cards, if those are emulated
-	Setting string   // the value of deviceVar that led to all this
-}
-
-// The values of guestVar, besides the index of one of two cabled guests.
-const (
-	wiredGuest = "wired"
-	cardGuest  = "card"
-	bareGuest  = "bare"
-)
-
-func publish() error {
-	env.Setting = os.Getenv(deviceVar)
-	state, err := json.Marshal(env)
-	if err != nil {
-		return err
-	}
-	return os.Setenv(stateVar, string(state))
-}
-
-func inherit() error { return json.Unmarshal([]byte(os.Getenv(stateVar)), &env) }
-
-// inherits reports whether this process was started inside an environment, and
-// asks for no other.
-func inherits() bool {
-	var parent struct{ Setting string }
-	return json.Unmarshal([]byte(os.Getenv(stateVar)), &parent) == nil && parent.Setting == os.Getenv(deviceVar)
-}
 
 func slotDevice(slot int) Device {
 	n := strconv.Itoa(slot)
@@ -104,94 +67,6 @@ func takeSlot() (slot int, release func(), err error) {
 		defer slots.Unlock()
 		slots.taken[slot] = false
 	}, nil
-}
-
-func setUpGuest(kind string) error {
-	env.Guest = true
-	if err := linkUp("lo"); err != nil {
-		return err
-	}
-	var err error
-	switch kind {
-	case wiredGuest:
-		err = errors.Join(demoteLocalRule(), buildWire(plugInRxe), localHost.connect())
-	case cardGuest:
-		err = errors.Join(demoteLocalRule(), buildWire(plugInCard), localHost.connect())
-	case bareGuest:
-	default:
-		err = setUpCabled(kind)
-	}
-	if err != nil {
-		return err
-	}
-	return publish()
-}
-
-// setUpCabled puts a device on the network card of one of two joined guests.
-func setUpCabled(index string) error {
-	slot, err := strconv.Atoi(index)
-	if err != nil {
-		return err
-	}
-	for i, slot := range []int{slot, 1 - slot} {
-		env.Devices[i] = slotDevice(slot)
-		env.Devices[i].Name, env.Devices[i].Netdev = "rxe0", "eth0"
-	}
-	d := env.Devices[0]
-	if err := setMTU(d.Netdev, wireMTU); err != nil {
-		return err
-	}
-	if err := d.configure(); err != nil {
-		return err
-	}
-	return d.addRxe()
-}
-
-// setUpHost builds the topology in this machine's own kernel. The lock keeps
-// other runs out until this process ends; each run first removes what a killed
-// one may have left.
-func setUpHost() (tearDown func() error, err error) {
-	if os.Geteuid() != 0 {
-		return nil, fmt.Errorf("%s=rxe needs root, to make devices", deviceVar)
-	}
-	lock, err := guest.Lock("/run/goverbs-testenv.lock")
-	if err != nil {
-		return nil, err
-	}
-	env.Prefix = hostPrefix
-	tearDown = func() error { return errors.Join(sweep(), lock.Close()) }
-	if err = sweep(); err == nil {
-		err = errors.Join(buildWire(plugInRxe), publish())
-	}
-	if err != nil {
-		return nil, errors.Join(fmt.Errorf("make rxe devices on this host (is rdma_rxe loaded?): %w", err), tearDown())
-	}
-	return tearDown, nil
-}
-
-// sweep removes everything on this host whose name has our prefix.
-func sweep() error {
-	var errs []error
-	devices, _ := os.ReadDir(sysfsDevices)
-	for _, d := range devices {
-		if strings.HasPrefix(d.Name(), hostPrefix) {
-			errs = append(errs, netlink.RdmaLinkDel(d.Name()))
-		}
-	}
-	links, err := netlink.LinkList()
-	errs = append(errs, err)
-	for _, link := range links {
-		if strings.HasPrefix(link.Attrs().Name, hostPrefix) {
-			errs = append(errs, netlink.LinkDel(link))
-		}
-	}
-	namespaces, _ := os.ReadDir("/run/netns")
-	for _, ns := range namespaces {
-		if strings.HasPrefix(ns.Name(), hostPrefix) {
-			errs = append(errs, netns.DeleteNamed(ns.Name()))
-		}
-	}
-	return errors.Join(errs...)
 }
 
 func wireNamespace() string { return env.Prefix + "wire" }
@@ -303,48 +178,6 @@ func (d Device) configure() error {
 	}
 	return withLink(d.Netdev, func(link netlink.Link) error {
 		return errors.Join(netlink.LinkSetUp(link), netlink.AddrAdd(link, linkAddr(d.IPv4)), netlink.AddrAdd(link, linkAddr(d.IPv6)))
-	})
-}
-
-// Unlike IPv4, IPv6 delivers to a local address by loopback even when the sender
-// names another interface, and rxe drops what comes that way. So in a guest, a
-// rule for each interface is consulted before the table of local addresses.
-const (
-	interfaceRulePriority = 10
-	localRulePriority     = 20
-	firstInterfaceTable   = 100
-)
-
-func ipv6Rule(priority, table int) *netlink.Rule {
-	rule := netlink.NewRule()
-	rule.Family = unix.AF_INET6
-	rule.Priority = priority
-	rule.Table = table
-	return rule
-}
-
-func demoteLocalRule() error {
-	if err := netlink.RuleAdd(ipv6Rule(localRulePriority, unix.RT_TABLE_LOCAL)); err != nil {
-		return fmt.Errorf("add an IPv6 rule: %w", err)
-	}
-	return netlink.RuleDel(ipv6Rule(0, unix.RT_TABLE_LOCAL))
-}
-
-func (d Device) routeIPv6(table int) error {
-	if !env.Guest || env.Prefix != "" {
-		return nil // The host's own rules are not ours to change.
-	}
-	rule := ipv6Rule(interfaceRulePriority, table)
-	rule.OifName = d.Netdev
-	if err := netlink.RuleAdd(rule); err != nil && !errors.Is(err, unix.EEXIST) {
-		return fmt.Errorf("add an IPv6 rule: %w", err)
-	}
-	return withLink(d.Netdev, func(link netlink.Link) error {
-		subnet := linkAddr(netip.PrefixFrom(d.IPv6, 64).Masked().Addr()).IPNet
-		own := &net.IPNet{IP: d.IPv6.AsSlice(), Mask: net.CIDRMask(128, 128)}
-		return errors.Join(
-			netlink.RouteReplace(&netlink.Route{Table: table, Dst: subnet, LinkIndex: link.Attrs().Index}),
-			netlink.RouteReplace(&netlink.Route{Table: table, Dst: own, Type: unix.RTN_THROW}))
 	})
 }
 

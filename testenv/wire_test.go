@@ -12,6 +12,8 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/goverbs/goverbs/internal/testkit/check"
 )
 
 func TestMain(m *testing.M) { Main(m) }
@@ -34,9 +36,9 @@ func rping(t *testing.T, from, to netip.Addr, count int) {
 func socketPair(t *testing.T, d Device) (far, near *net.UDPConn) {
 	t.Helper()
 	near, err := net.ListenUDP("udp", net.UDPAddrFromAddrPort(netip.AddrPortFrom(d.IPv4, 0)))
-	must(t, err)
+	check.OK(t, err)
 	undo(t, near.Close)
-	must(t, NewNamespace(t).Do(func() (err error) {
+	check.OK(t, NewNamespace(t).Do(func() (err error) {
 		far, err = net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(netip.MustParseAddrPort(near.LocalAddr().String())))
 		return err
 	}))
@@ -51,7 +53,7 @@ func passes(t *testing.T, from, to *net.UDPConn, size int, wait time.Duration) b
 	t.Helper()
 	packet := make([]byte, size)
 	_, err := from.Write(packet)
-	must(t, errors.Join(err, to.SetReadDeadline(time.Now().Add(wait))))
+	check.OK(t, errors.Join(err, to.SetReadDeadline(time.Now().Add(wait))))
 	_, err = to.Read(packet)
 	return err == nil
 }
@@ -138,7 +140,7 @@ func TestChangesAreUndone(t *testing.T) {
 		if state, _ := a.read("state"); state != "1: DOWN" {
 			t.Errorf("unplugged, the port's state is %q", state)
 		}
-		must(t, <-b.Remove(t))
+		check.OK(t, <-b.Remove(t))
 		if _, err := b.read("state"); !errors.Is(err, os.ErrNotExist) {
 			t.Errorf("the removed device: %v", err)
 		}

@@ -108,7 +108,7 @@ func (q *qp) retry(counter ifc.Field) {
 }
 
 // rnrDelays are the pauses that an RNR NAK can ask for, in units of 10 µs.
-var rnrDelays = [32]time.Duration{
+var rnrDelays = [32]int{
 	65536, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192,
 	256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 12288, 16384, 24576, 32768, 49152,
 }
@@ -127,7 +127,7 @@ func (q *qp) pause(code uint8) {
 	q.retries = 0
 	q.goBack()
 	q.paused = true
-	q.setDeadline(rnrDelays[code] * 10 * time.Microsecond)
+	q.setDeadline(time.Duration(rnrDelays[code]) * 10 * time.Microsecond)
 }
 
 // minTimeout is the code of the shortest timeout, 67 ms. Real cards have such a floor too.

@@ -125,11 +125,13 @@ func FuzzServe(f *testing.F) {
 			return function.ServeProxy(conn, io.Discard, &echo{})
 		})
 		go func() {
-			qemu.Write(stream)
-			qemu.CloseWrite()
+			_, _ = qemu.Write(stream) // The server may hang up first.
+			_ = qemu.CloseWrite()
 		}()
-		io.Copy(io.Discard, qemu)
-		<-done
+		_, _ = io.Copy(io.Discard, qemu)
+		if err := <-done; err != nil {
+			t.Log("the server refuses it:", err)
+		}
 		if vendor := le.Uint16(function.config[:]); vendor != 0x1234 {
 			t.Errorf("the vendor has become %#x", vendor)
 		}

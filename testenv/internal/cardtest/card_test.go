@@ -14,6 +14,7 @@ import (
 	"strconv"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/internal/testkit/peertools"
@@ -21,7 +22,9 @@ import (
 )
 
 func TestMain(m *testing.M) {
-	os.Setenv("GOVERBS_CARD", cmp.Or(os.Getenv("GOVERBS_CARD"), "mlx5"))
+	if err := os.Setenv("GOVERBS_CARD", cmp.Or(os.Getenv("GOVERBS_CARD"), "mlx5")); err != nil {
+		panic(err)
+	}
 	testenv.Main(m)
 }
 
@@ -99,7 +102,7 @@ func TestLossDuplicationAndReordering(t *testing.T) {
 	a, b := cards(t)
 	count := func(name string) uint64 { return a.Counter(t, name) + b.Counter(t, name) }
 	duplicates, gaps := count("duplicate_request"), count("out_of_sequence")
-	faults := testenv.Impair(t, testenv.Faults{LossPercent: 2, DuplicatePercent: 5, ReorderPercent: 5, Delay: 100_000})
+	faults := testenv.Impair(t, testenv.Faults{LossPercent: 2, DuplicatePercent: 5, ReorderPercent: 5, Delay: 100 * time.Microsecond})
 	testenv.Eventually(t, "every kind of fault", func() bool {
 		rping(t, a.IPv6, b.IPv6, 10, nil)
 		return faults.Dropped() > 0 && count("duplicate_request") > duplicates && count("out_of_sequence") > gaps
@@ -152,10 +155,10 @@ func TestTCP(t *testing.T) {
 		defer near.Close()
 		echo := check.Must(listener.Accept())
 		defer echo.Close()
-		go io.Copy(echo, echo)
+		go func() { _, _ = io.Copy(echo, echo) }() // It ends when the test closes the sockets.
 		sent, got := make([]byte, 1<<20), make([]byte, 1<<20)
 		rand.Read(sent)
-		go near.Write(sent)
+		go func() { check.Must(near.Write(sent)) }()
 		check.Must(io.ReadFull(near, got))
 		if !bytes.Equal(got, sent) {
 			t.Errorf("the echo from %v differs", addr)

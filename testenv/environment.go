@@ -12,6 +12,7 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netns"
+	"golang.org/x/sys/unix"
 
 	"github.com/goverbs/goverbs/internal/sim/guest"
 )
@@ -53,10 +54,12 @@ func inherits() bool {
 
 func setUpGuest(kind string) error {
 	env.Guest = true
-	if err := linkUp("lo"); err != nil {
+	// This is the default from Linux 5.16 on. Older kernels start with 64 KiB.
+	memlock := unix.Rlimit{Cur: 8 << 20, Max: 8 << 20}
+	err := errors.Join(unix.Setrlimit(unix.RLIMIT_MEMLOCK, &memlock), linkUp("lo"))
+	if err != nil {
 		return err
 	}
-	var err error
 	switch kind {
 	case wiredGuest:
 		err = errors.Join(demoteLocalRule(), buildWire(plugInRxe), localHost.connect())

@@ -15,22 +15,21 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/rpc"
 	"github.com/goverbs/goverbs/rpc/grpcbridge"
 )
 
-func TestStreamingPointsToStream(t *testing.T) {
-	_, url := serve(t, service{}, anyPort)
-	_, conn := dial(t, url, rpc.Config{}, grpcbridge.ClientConfig{})
-	_, err := testpb.NewTestServiceClient(conn).FullDuplexCall(t.Context())
-	wantStatus(t, err, codes.Unimplemented, "rdmacm/stream")
-	err = conn.Invoke(t.Context(), testpb.TestService_FullDuplexCall_FullMethodName, &request{}, &reply{})
-	wantStatus(t, err, codes.Unimplemented, "rdmacm/stream")
-	wantStatus(t, conn.Invoke(t.Context(), "/absent/Method", &request{}, &reply{}), codes.Unimplemented, "/absent/Method")
+func TestAMethodMustBeCalledAsItsKind(t *testing.T) {
+	conn := overBridge(t, service{})
+	err := conn.Invoke(t.Context(), testpb.TestService_FullDuplexCall_FullMethodName, &request{}, &reply{})
+	wantStatus(t, err, codes.Unimplemented, "is a stream")
+	stream := check.Must(conn.NewStream(t.Context(), &grpc.StreamDesc{}, testpb.TestService_UnaryCall_FullMethodName))
+	wantStatus(t, stream.RecvMsg(&reply{}), codes.Unimplemented, "is a call")
 }
 
 func TestHandlerFailures(t *testing.T) {
-	stub := overBridge(t, service{unary: func(_ context.Context, in *request) (*reply, error) {
+	stub := testpb.NewTestServiceClient(overBridge(t, service{unary: func(_ context.Context, in *request) (*reply, error) {
 		switch in.GetResponseSize() {
 		case 0:
 			panic("on purpose")
@@ -39,8 +38,8 @@ func TestHandlerFailures(t *testing.T) {
 		case 2:
 			return &reply{Username: "\xff"}, nil
 		}
-		return nil, must(status.New(codes.Aborted, "wordy").WithDetails(&testpb.Payload{Body: make([]byte, 64<<10)})).Err()
-	}})
+		return nil, check.Must(status.New(codes.Aborted, "wordy").WithDetails(&testpb.Payload{Body: make([]byte, 64<<10)})).Err()
+	}}))
 	for i, want := range []*status.Status{
 		status.New(codes.Internal, "panicked"), status.New(codes.DataLoss, "rpc's own"),
 		status.New(codes.Internal, "encoding the reply"), status.New(codes.Aborted, "wordy (grpcbridge: details and metadata were left out"),
@@ -62,7 +61,8 @@ func TestLostServerAndWaitForReady(t *testing.T) {
 	// The first call may go out before the client knows.
 	wantStatus(t, call(t.Context(), grpc.WaitForReady(false)), codes.Unavailable, "")
 	err := call(t.Context(), grpc.WaitForReady(false))
-	if wantStatus(t, err, codes.Unavailable, ""); !errors.Is(err, rpc.ErrNotSent) {
+	wantStatus(t, err, codes.Unavailable, "")
+	if !errors.Is(err, rpc.ErrNotSent) {
 		t.Errorf("%v doesn't match ErrNotSent", err)
 	}
 	ctx, cancel := context.WithTimeout(t.Context(), 30*time.Millisecond)
@@ -71,25 +71,24 @@ func TestLostServerAndWaitForReady(t *testing.T) {
 
 	failures, ended := client.Stats().ConnectFailures, make(chan error)
 	go func() { ended <- call(t.Context()) }()
-	for client.Stats().ConnectFailures < failures+2 {
-		time.Sleep(time.Millisecond)
-	}
+	check.Eventually(t, "two more attempts have failed", func() bool { return client.Stats().ConnectFailures >= failures+2 })
 	serve(t, service{}, url)
 	wantStatus(t, <-ended, codes.OK, "")
 
 	conn.Close()
 	err = call(t.Context())
-	if wantStatus(t, err, codes.Canceled, "closed"); !errors.Is(err, net.ErrClosed) || !errors.Is(err, rpc.ErrNotSent) {
+	wantStatus(t, err, codes.Canceled, "closed")
+	if !errors.Is(err, net.ErrClosed) || !errors.Is(err, rpc.ErrNotSent) {
 		t.Errorf("a call after Close gave %v", err)
 	}
-	must(client.Call(t.Context(), testpb.TestService_UnaryCall_FullMethodName, nil, nil))
+	check.Must(client.Call(t.Context(), testpb.TestService_UnaryCall_FullMethodName, nil, nil))
 }
 
 // A plain rpc client sees the mapping that docs/grpc.md specifies.
 func TestVersion1OnTheWire(t *testing.T) {
 	_, url := serve(t, service{unary: func(ctx context.Context, in *request) (*reply, error) {
 		md, _ := metadata.FromIncomingContext(ctx)
-		failure := must(status.New(codes.Aborted, "text").WithDetails(in.GetPayload()))
+		failure := check.Must(status.New(codes.Aborted, "text").WithDetails(in.GetPayload()))
 		if err := errors.Join(grpc.SetHeader(ctx, md), grpc.SetTrailer(ctx, md)); err != nil {
 			return nil, err
 		}
@@ -98,7 +97,7 @@ func TestVersion1OnTheWire(t *testing.T) {
 	client, _ := dial(t, url, rpc.Config{}, grpcbridge.ClientConfig{})
 	call := rpc.Call{
 		Method:   "/grpc.testing.TestService/UnaryCall",
-		Request:  must(proto.Marshal(&request{Payload: &testpb.Payload{Body: []byte("x")}})),
+		Request:  check.Must(proto.Marshal(&request{Payload: &testpb.Payload{Body: []byte("x")}})),
 		Metadata: rpc.Metadata{"key": {"value"}, ":codec": {"proto"}, ":version": {"1"}},
 	}
 	const details = "\x08\x0a\x1a\x2f\x0a\x28type.googleapis.com/grpc.testing.Payload\x12\x03\x12\x01x"

@@ -1,8 +1,8 @@
 package grpcbridge
 
 import (
-	"bytes"
 	"reflect"
+	"sync"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/encoding"
@@ -12,17 +12,44 @@ import (
 	"google.golang.org/protobuf/proto"
 )
 
-// A codec encodes into buffer(size) if it can, and keeps nothing that it decodes.
+// A codec encodes into buffer(size) if it can, and may keep what it decodes.
 type codec interface {
 	marshal(message any, buffer func(size int) []byte) ([]byte, error)
 	unmarshal(data []byte, message any) error
 }
 
-// registeredCodec finds a codec by name, as gRPC does.
-func registeredCodec(name string) (codec, error) {
-	if name == "" {
-		name = protoencoding.Name
+func newBuffer(size int) []byte { return make([]byte, size) }
+
+// encode and decode name the message, in their errors, as what.
+func encode(c codec, what string, message any, buffer func(size int) []byte) ([]byte, error) {
+	if message == nil { // gRPC sends that as an empty message
+		return nil, nil
 	}
+	data, err := c.marshal(message, buffer)
+	if err != nil {
+		return nil, status.Errorf(codes.Internal, "grpcbridge: encoding the %s: %v", what, err)
+	}
+	return data, nil
+}
+
+func decode(c codec, what string, data []byte, message any) error {
+	if err := c.unmarshal(data, message); err != nil {
+		return status.Errorf(codes.Internal, "grpcbridge: decoding the %s: %v", what, err)
+	}
+	return nil
+}
+
+// defaultCodec is looked up once, since gRPC lets only init functions register one.
+var defaultCodec = sync.OnceValues(func() (codec, error) { return registeredCodec(protoencoding.Name) })
+
+func codecNamed(name string) (codec, error) {
+	if name == "" {
+		return defaultCodec()
+	}
+	return registeredCodec(name)
+}
+
+func registeredCodec(name string) (codec, error) {
 	if c := encoding.GetCodec(name); c != nil {
 		return codecV1{c}, nil
 	}
@@ -36,8 +63,6 @@ func registeredCodec(name string) (codec, error) {
 	return codecV2{c}, nil
 }
 
-// codecV1 and codecV2 give the codec a copy of the data, because gRPC lets it
-// keep that, and rpc reuses its own.
 type codecV1 struct {
 	codec interface {
 		Marshal(message any) ([]byte, error)
@@ -49,12 +74,11 @@ func (c codecV1) marshal(message any, _ func(int) []byte) ([]byte, error) {
 	return c.codec.Marshal(message)
 }
 
-func (c codecV1) unmarshal(data []byte, message any) error {
-	return c.codec.Unmarshal(bytes.Clone(data), message)
-}
+func (c codecV1) unmarshal(data []byte, message any) error { return c.codec.Unmarshal(data, message) }
 
 type codecV2 struct{ codec encoding.CodecV2 }
 
+// marshal copies the codec's buffers, which go back to its pool.
 func (c codecV2) marshal(message any, buffer func(int) []byte) ([]byte, error) {
 	parts, err := c.codec.Marshal(message)
 	if err != nil {
@@ -67,10 +91,10 @@ func (c codecV2) marshal(message any, buffer func(int) []byte) ([]byte, error) {
 }
 
 func (c codecV2) unmarshal(data []byte, message any) error {
-	return c.codec.Unmarshal(mem.BufferSlice{mem.SliceBuffer(bytes.Clone(data))}, message)
+	return c.codec.Unmarshal(mem.BufferSlice{mem.SliceBuffer(data)}, message)
 }
 
-// stockCodec does the work of gRPC's own protobuf codec without those copies.
+// stockCodec does the work of gRPC's own protobuf codec without that copy.
 type stockCodec struct{ general codecV2 }
 
 func (c stockCodec) marshal(message any, buffer func(int) []byte) ([]byte, error) {

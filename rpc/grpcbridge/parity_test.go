@@ -22,6 +22,8 @@ import (
 	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/testing/protocmp"
+
+	"github.com/goverbs/goverbs/internal/testkit/check"
 )
 
 func TestMessagesOutliveLaterCalls(t *testing.T) {
@@ -32,7 +34,7 @@ func TestMessagesOutliveLaterCalls(t *testing.T) {
 				var want, got [][]byte
 				for i, size := range []int{0, 1, 8192, 1 << 20, 100, 20_000, 100} {
 					body := bytes.Repeat([]byte{fill<<4 + byte(i)}, size)
-					out := must(stub.UnaryCall(t.Context(), &request{Payload: &testpb.Payload{Body: body}}))
+					out := check.Must(stub.UnaryCall(t.Context(), &request{Payload: &testpb.Payload{Body: body}}))
 					want, got = append(want, body), append(got, out.GetPayload().GetBody())
 				}
 				if !slices.EqualFunc(want, got, bytes.Equal) {
@@ -45,7 +47,7 @@ func TestMessagesOutliveLaterCalls(t *testing.T) {
 }
 
 func TestStatuses(t *testing.T) {
-	detailed := must(status.New(codes.Aborted, "try 再").WithDetails(&testpb.Payload{Body: []byte{0, 255}}, &testpb.Empty{}))
+	detailed := check.Must(status.New(codes.Aborted, "try 再").WithDetails(&testpb.Payload{Body: []byte{0, 255}}, &testpb.Empty{}))
 	type test struct {
 		returned error
 		want     *status.Status
@@ -73,10 +75,13 @@ func TestStatuses(t *testing.T) {
 	})
 }
 
-type token struct{ secure bool }
+type token struct {
+	secure bool
+	err    error
+}
 
-func (token) GetRequestMetadata(context.Context, ...string) (map[string]string, error) {
-	return map[string]string{"Authorization": "test"}, nil
+func (c token) GetRequestMetadata(context.Context, ...string) (map[string]string, error) {
+	return map[string]string{"Authorization": "test"}, c.err
 }
 
 func (c token) RequireTransportSecurity() bool { return c.secure }
@@ -122,6 +127,14 @@ func TestMetadata(t *testing.T) {
 		}
 		_, err := stub.UnaryCall(ctx, &request{}, grpc.PerRPCCredentials(token{secure: true}))
 		wantStatus(t, err, codes.Unauthenticated, "")
+		for failure, want := range map[error]codes.Code{
+			errors.New("no token"):                      codes.Internal,
+			status.Error(codes.NotFound, "no token"):    codes.Internal,
+			status.Error(codes.Unavailable, "no token"): codes.Unavailable,
+		} {
+			_, err := stub.UnaryCall(ctx, &request{}, grpc.PerRPCCredentials(token{err: failure}))
+			wantStatus(t, err, want, "no token")
+		}
 	})
 }
 
@@ -167,7 +180,7 @@ func TestAKeptContextStaysEnded(t *testing.T) {
 	}
 	likeGRPC(t, service{unary: keep}, func(t *testing.T, stub testpb.TestServiceClient) {
 		for range 20 {
-			must(stub.UnaryCall(t.Context(), &request{}))
+			check.Must(stub.UnaryCall(t.Context(), &request{}))
 		}
 	})
 }
@@ -175,12 +188,12 @@ func TestAKeptContextStaysEnded(t *testing.T) {
 func TestInterceptorsNestInOrder(t *testing.T) {
 	var s service
 	for _, name := range []string{"a", "b", "c"} {
-		s.client = append(s.client, func(ctx context.Context, method string, in, out any, conn *grpc.ClientConn, next grpc.UnaryInvoker, options ...grpc.CallOption) error {
+		s.client.Interceptors = append(s.client.Interceptors, func(ctx context.Context, method string, in, out any, conn *grpc.ClientConn, next grpc.UnaryInvoker, options ...grpc.CallOption) error {
 			err := next(ctx, method, in, out, conn, options...)
 			out.(*reply).Username += " client-" + name
 			return err
 		})
-		s.server = append(s.server, func(ctx context.Context, in any, info *grpc.UnaryServerInfo, next grpc.UnaryHandler) (any, error) {
+		s.server.Interceptors = append(s.server.Interceptors, func(ctx context.Context, in any, info *grpc.UnaryServerInfo, next grpc.UnaryHandler) (any, error) {
 			if info.FullMethod != testpb.TestService_UnaryCall_FullMethodName {
 				t.Errorf("the method is %q", info.FullMethod)
 			}
@@ -190,7 +203,7 @@ func TestInterceptorsNestInOrder(t *testing.T) {
 		})
 	}
 	likeGRPC(t, s, func(t *testing.T, stub testpb.TestServiceClient) {
-		if got := must(stub.UnaryCall(t.Context(), &request{})).GetUsername(); got != " server-c server-b server-a client-c client-b client-a" {
+		if got := check.Must(stub.UnaryCall(t.Context(), &request{})).GetUsername(); got != " server-c server-b server-a client-c client-b client-a" {
 			t.Errorf("they returned in the order%s", got)
 		}
 	})
@@ -222,7 +235,7 @@ func TestCodecsAndSizeLimits(t *testing.T) {
 				t.Errorf("%T gave %v, %v", option, out, err)
 			}
 		}
-		must(stub.UnaryCall(t.Context(), in, grpc.ForceCodecV2(encoding.GetCodecV2("proto"))))
+		check.Must(stub.UnaryCall(t.Context(), in, grpc.ForceCodecV2(encoding.GetCodecV2("proto"))))
 		_, err := stub.UnaryCall(t.Context(), in, grpc.CallContentSubtype("absent"))
 		wantStatus(t, err, codes.Internal, "absent")
 		for _, option := range []grpc.CallOption{grpc.MaxCallSendMsgSize(100), grpc.MaxCallRecvMsgSize(100)} {

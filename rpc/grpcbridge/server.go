@@ -3,32 +3,51 @@ package grpcbridge
 import (
 	"context"
 	"fmt"
+	"maps"
 	"reflect"
 	"slices"
-	"strings"
 	"sync"
 
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/peer"
-	"google.golang.org/grpc/status"
+	"google.golang.org/grpc/stats"
 
 	"github.com/goverbs/goverbs/rpc"
 )
 
 // ServerConfig holds the settings of [NewRegistrar].
 type ServerConfig struct {
-	// Interceptors wrap every method, the first outermost. They run inside
+	// Interceptors wrap every unary method, the first outermost. They run inside
 	// those of the [rpc.Server].
 	Interceptors []grpc.UnaryServerInterceptor
+	// StreamInterceptors do the same for streams, which Interceptors don't see.
+	StreamInterceptors []grpc.StreamServerInterceptor
+	// StatsHandlers see every call and stream of the registered methods. To them
+	// a connection begins with the first of those.
+	StatsHandlers []stats.Handler
 }
 
-// NewRegistrar returns what generated Register functions take in place of a
-// [grpc.Server]. Each method becomes one of server's, named /package.Service/Method,
-// so registering a service twice panics.
-func NewRegistrar(server *rpc.Server, cfg ServerConfig) grpc.ServiceRegistrar {
-	r := &registrar{server: server}
+// A Registrar is what generated Register functions, and reflection.Register,
+// take in place of a [grpc.Server]. It is safe for concurrent use.
+type Registrar struct {
+	server             *rpc.Server
+	intercept          grpc.UnaryServerInterceptor // nil without any
+	streamInterceptors []grpc.StreamServerInterceptor
+	handlers           statsHandlers
+	connTags           sync.Map // from a request's Connection to a func() context.Context
+
+	mu       sync.Mutex
+	services map[string]grpc.ServiceInfo
+}
+
+// NewRegistrar returns a Registrar whose services server serves.
+func NewRegistrar(server *rpc.Server, cfg ServerConfig) *Registrar {
+	r := &Registrar{
+		server:             server,
+		streamInterceptors: slices.Clone(cfg.StreamInterceptors),
+		handlers:           slices.Clone(cfg.StatsHandlers),
+		services:           map[string]grpc.ServiceInfo{},
+	}
 	for _, outer := range slices.Backward(cfg.Interceptors) {
 		inner := r.intercept
 		r.intercept = outer
@@ -41,120 +60,96 @@ func NewRegistrar(server *rpc.Server, cfg ServerConfig) grpc.ServiceRegistrar {
 	return r
 }
 
-type registrar struct {
-	server    *rpc.Server
-	intercept grpc.UnaryServerInterceptor // nil without any
-}
-
-func (r *registrar) RegisterService(desc *grpc.ServiceDesc, service any) {
+// RegisterService makes each method one of the server's, named
+// /package.Service/Method. So registering a service twice panics.
+func (r *Registrar) RegisterService(desc *grpc.ServiceDesc, service any) {
 	if service != nil {
 		if want := reflect.TypeOf(desc.HandlerType).Elem(); !reflect.TypeOf(service).Implements(want) {
 			panic(fmt.Sprintf("grpcbridge: %T does not implement %v", service, want))
 		}
 	}
 	prefix := "/" + desc.ServiceName + "/"
+	info := grpc.ServiceInfo{Metadata: desc.Metadata}
 	for _, method := range desc.Methods {
-		r.server.Handle(prefix+method.MethodName, func(ctx context.Context, req *rpc.Request) ([]byte, error) {
-			call := &serverCall{method: req.Method}
-			reply, err := r.run(ctx, req, call, service, method.Handler)
-			return reply, call.finish(req, err)
-		})
+		r.server.Handle(prefix+method.MethodName, r.callHandler(service, method.Handler))
+		info.Methods = append(info.Methods, grpc.MethodInfo{Name: method.MethodName})
 	}
 	for _, stream := range desc.Streams {
-		r.server.Handle(prefix+stream.StreamName, func(_ context.Context, req *rpc.Request) ([]byte, error) {
-			return nil, new(serverCall).finish(req, errStreaming(req.Method))
+		name := prefix + stream.StreamName
+		r.server.HandleStream(name, r.streamHandler(service, name, &stream))
+		info.Methods = append(info.Methods, grpc.MethodInfo{
+			Name: stream.StreamName, IsClientStream: stream.ClientStreams, IsServerStream: stream.ServerStreams,
+		})
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.services[desc.ServiceName] = info
+}
+
+// GetServiceInfo describes the registered services, by their full names.
+func (r *Registrar) GetServiceInfo() map[string]grpc.ServiceInfo {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return maps.Clone(r.services)
+}
+
+func (r *Registrar) callHandler(service any, handler grpc.MethodHandler) rpc.Handler {
+	return func(ctx context.Context, req *rpc.Request) (reply []byte, err error) {
+		c := new(serverCall)
+		err = c.serve(ctx, r, req, unary, func(ctx context.Context) error {
+			out, err := handler(service, ctx, c.decodePayload, r.intercept)
+			if err != nil {
+				return err
+			}
+			if reply, err = encode(c.codec, "reply", out, req.ReplyBuffer); err != nil {
+				return err
+			}
+			if err := c.ensureHeader(); err != nil {
+				return err
+			}
+			c.observer.sent(out, len(reply))
+			return nil
+		})
+		return reply, err
+	}
+}
+
+func (r *Registrar) streamHandler(service any, name string, desc *grpc.StreamDesc) rpc.StreamHandler {
+	handler := desc.Handler
+	for _, intercept := range slices.Backward(r.streamInterceptors) {
+		next := handler
+		handler = func(service any, stream grpc.ServerStream) error {
+			info := &grpc.StreamServerInfo{FullMethod: name, IsClientStream: desc.ClientStreams, IsServerStream: desc.ServerStreams}
+			return intercept(service, stream, info, next)
+		}
+	}
+	return func(ctx context.Context, req *rpc.Request, stream rpc.ServerStream) error {
+		c := &serverCall{stream: stream}
+		return c.serve(ctx, r, req, desc, func(ctx context.Context) error {
+			s := &serverStream{call: c, desc: desc}
+			s.ctx, s.cancel = context.WithCancel(ctx)
+			defer s.cancel()
+			err := handler(service, s)
+			if failure := s.failed(); failure != nil {
+				return failure
+			}
+			return err
 		})
 	}
 }
 
-func (r *registrar) run(ctx context.Context, req *rpc.Request, call *serverCall, service any, handler grpc.MethodHandler) ([]byte, error) {
-	if version := req.Metadata.Get(versionKey); version != "" && version != "1" {
-		return nil, status.Errorf(codes.Unimplemented, "grpcbridge: the client uses version %q of the bridge, and this server knows only 1", version)
+// tagsOf returns what the stats handlers have tagged a request's connection with.
+func (r *Registrar) tagsOf(req *rpc.Request) context.Context {
+	open := req.Connection()
+	entry, known := r.connTags.Load(open)
+	if !known {
+		entry, _ = r.connTags.LoadOrStore(open, sync.OnceValue(func() context.Context {
+			context.AfterFunc(open, func() { r.connTags.Delete(open) })
+			return r.handlers.followConn(open, peerOf(req), false)
+		}))
 	}
-	codec, err := registeredCodec(req.Metadata.Get(codecKey))
-	if err != nil {
-		return nil, err
-	}
-	incoming := make(metadata.MD, len(req.Metadata))
-	for key, values := range req.Metadata {
-		if !strings.HasPrefix(key, reservedPrefix) {
-			incoming.Append(key, values...)
-		}
-	}
-
-	// Code written for gRPC may keep its context, and rpc reuses any whose end
-	// nobody has asked for.
-	ctx.Done()
-	ctx = metadata.NewIncomingContext(ctx, incoming)
-	ctx = peer.NewContext(ctx, peerAt(req.Peer))
-	ctx = grpc.NewContextWithServerTransportStream(ctx, call)
-
-	out, err := handler(service, ctx, func(in any) error {
-		if err := codec.unmarshal(req.Payload, in); err != nil {
-			return status.Errorf(codes.Internal, "grpcbridge: decoding the request: %v", err)
-		}
-		return nil
-	}, r.intercept)
-	if err != nil {
-		return nil, err
-	}
-	reply, err := codec.marshal(out, req.ReplyBuffer)
-	if err != nil {
-		return nil, status.Errorf(codes.Internal, "grpcbridge: encoding the reply: %v", err)
-	}
-	return reply, nil
+	tags, _ := entry.(func() context.Context)
+	return tags()
 }
 
-// A serverCall collects what [grpc.SetHeader] and its kin are given.
-type serverCall struct {
-	method string
-
-	mu         sync.Mutex
-	wire       rpc.Metadata
-	headerSent bool
-	finished   bool
-}
-
-func (c *serverCall) Method() string { return c.method }
-
-func (c *serverCall) SetHeader(md metadata.MD) error { return c.set("", md, false) }
-
-// SendHeader closes the header, which still travels with the reply.
-func (c *serverCall) SendHeader(md metadata.MD) error { return c.set("", md, true) }
-
-func (c *serverCall) SetTrailer(md metadata.MD) error { return c.set(trailerPrefix, md, false) }
-
-func (c *serverCall) set(prefix string, md metadata.MD, send bool) (err error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	switch {
-	case c.finished:
-		return status.Error(codes.Internal, "grpcbridge: metadata was set after the handler had returned")
-	case c.headerSent && prefix != trailerPrefix:
-		return status.Error(codes.Internal, "grpcbridge: a header was set after SendHeader")
-	}
-	c.headerSent = c.headerSent || send
-	c.wire, err = addMetadata(c.wire, prefix, md)
-	return err
-}
-
-// finish sets the reply's metadata, and returns the handler's error in rpc's terms.
-func (c *serverCall) finish(req *rpc.Request, err error) error {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.finished = true
-	for key, values := range req.ReplyMetadata { // from rpc's own interceptors
-		c.wire = add(c.wire, key, values...)
-	}
-	if err == nil {
-		req.ReplyMetadata = c.wire
-		return nil
-	}
-	wire, failure := encodeStatus(c.wire, statusOf(err))
-	if size := metadataSize(wire); size > maxMetadataSize {
-		failure.Message += fmt.Sprintf(" (grpcbridge: details and metadata were left out: they take %d bytes, and the limit is %d)", size, maxMetadataSize)
-		wire = nil
-	}
-	req.ReplyMetadata = wire
-	return failure
-}
+func peerOf(req *rpc.Request) *peer.Peer { return &peer.Peer{Addr: addrOf(req.Peer)} }

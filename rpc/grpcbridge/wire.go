@@ -12,7 +12,6 @@ import (
 	spb "google.golang.org/genproto/googleapis/rpc/status"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
-	"google.golang.org/grpc/peer"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
@@ -30,11 +29,6 @@ const (
 
 // maxMetadataSize is the limit that [rpc.Metadata] states.
 const maxMetadataSize = 64 << 10
-
-func errStreaming(method string) error {
-	return status.Errorf(codes.Unimplemented, "grpcbridge: %s is a streaming method, and rpc carries only unary calls; "+
-		"run gRPC itself over github.com/goverbs/goverbs/rdmacm/stream", method)
-}
 
 // addMetadata adds the pairs of md to wire, with a prefix to each key. It
 // refuses what gRPC refuses, so that a service can move between the two.
@@ -65,6 +59,13 @@ func add(wire rpc.Metadata, key string, values ...string) rpc.Metadata {
 	return wire
 }
 
+func merge(wire, other rpc.Metadata) rpc.Metadata {
+	for key, values := range other {
+		wire = add(wire, key, values...)
+	}
+	return wire
+}
+
 func metadataSize(wire rpc.Metadata) (size int) {
 	for key, values := range wire {
 		for _, value := range values {
@@ -74,16 +75,41 @@ func metadataSize(wire rpc.Metadata) (size int) {
 	return size
 }
 
-func splitReplyMetadata(wire rpc.Metadata) (header, trailer metadata.MD) {
-	header, trailer = metadata.MD{}, metadata.MD{}
+func checkSize(wire rpc.Metadata) error {
+	if size := metadataSize(wire); size > maxMetadataSize {
+		return status.Errorf(codes.Internal, "grpcbridge: the metadata takes %d bytes, and the limit is %d", size, maxMetadataSize)
+	}
+	return nil
+}
+
+// headerOf returns a copy of the pairs that are not the bridge's.
+func headerOf(wire rpc.Metadata) metadata.MD {
+	header := make(metadata.MD, len(wire))
 	for key, values := range wire {
-		if name, ok := strings.CutPrefix(key, trailerPrefix); ok {
-			trailer.Append(name, values...)
-		} else if !strings.HasPrefix(key, reservedPrefix) {
+		if !strings.HasPrefix(key, reservedPrefix) {
 			header.Append(key, values...)
 		}
 	}
-	return header, trailer
+	return header
+}
+
+func hasHeader(wire rpc.Metadata) bool {
+	for key := range wire {
+		if !strings.HasPrefix(key, reservedPrefix) {
+			return true
+		}
+	}
+	return false
+}
+
+func trailerOf(wire rpc.Metadata) metadata.MD {
+	trailer := metadata.MD{}
+	for key, values := range wire {
+		if name, ok := strings.CutPrefix(key, trailerPrefix); ok {
+			trailer.Append(name, values...)
+		}
+	}
+	return trailer
 }
 
 // statusOf gives the status of a handler's error, or of a failed call.
@@ -142,10 +168,10 @@ func (e *callError) GRPCStatus() *status.Status { return e.status }
 func (e *callError) Is(target error) bool       { return errors.Is(e.status.Err(), target) }
 func (e *callError) Unwrap() error              { return e.cause }
 
-// peerAt uses the types of address that code written for gRPC expects.
-func peerAt(address string) *peer.Peer {
+// addrOf uses the types of address that code written for gRPC expects.
+func addrOf(address string) net.Addr {
 	if ip, err := netip.ParseAddrPort(address); err == nil {
-		return &peer.Peer{Addr: net.TCPAddrFromAddrPort(ip)}
+		return net.TCPAddrFromAddrPort(ip)
 	}
-	return &peer.Peer{Addr: &net.UnixAddr{Net: "unix", Name: address}}
+	return &net.UnixAddr{Net: "unix", Name: address}
 }

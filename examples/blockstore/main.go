@@ -1,12 +1,5 @@
-// Command blockstore serves a disk image in blocks of 4 KiB, with typed calls
-// and protocol buffers, and is also its client.
-//
-//	truncate -s 1G disk.img
-//	blockstore serve rdma://0.0.0.0:7471 disk.img
-//	blockstore write rdma://192.0.2.2:7471 100 < data    # from block 100 on
-//	blockstore read rdma://192.0.2.2:7471 100 16 > copy  # 16 blocks
-//
-// With -config FILE first, either end takes its settings from that file's msg block.
+// Command blockstore keeps a disk image on one or more replicas, in blocks of
+// 4 KiB, and is also their client. README.md shows how to run it.
 package main
 
 import (
@@ -17,10 +10,15 @@ import (
 	"os"
 	"os/signal"
 	"strconv"
+	"strings"
 	"syscall"
 
 	"github.com/goverbs/goverbs/rpc"
 )
+
+const usage = `usage: blockstore [-config FILE] serve URL IMAGE [PEER_URL...]
+       blockstore [-config FILE] write URL[,URL...] BLOCK
+       blockstore [-config FILE] read URL[,URL...] BLOCK COUNT`
 
 func main() {
 	log.SetFlags(0)
@@ -39,30 +37,30 @@ func run(configFile string, args []string) (err error) {
 		}
 	}
 	switch {
-	case len(args) == 3 && args[0] == "serve":
+	case len(args) >= 3 && args[0] == "serve":
 		ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 		defer stop()
-		return serve(ctx, args[1], args[2], cfg)
+		return serve(ctx, args[1], args[2], args[3:], cfg)
 	case len(args) == 3 && args[0] == "write", len(args) == 4 && args[0] == "read":
-		return transfer(context.Background(), args[0], args[1], args[2:], cfg)
+		return transfer(context.Background(), args[0], strings.Split(args[1], ","), args[2:], cfg)
 	}
-	return errors.New("usage: blockstore [-config FILE] serve URL IMAGE | write URL BLOCK | read URL BLOCK COUNT")
+	return errors.New(usage)
 }
 
-func transfer(ctx context.Context, command, url string, args []string, cfg rpc.Config) (err error) {
+func transfer(ctx context.Context, command string, urls, args []string, cfg rpc.Config) (err error) {
 	numbers := make([]uint64, len(args))
 	for i, arg := range args {
 		if numbers[i], err = strconv.ParseUint(arg, 10, 63); err != nil {
 			return err
 		}
 	}
-	client, err := rpc.Dial(ctx, url, cfg)
+	replicas, err := newGroup(urls, cfg)
 	if err != nil {
 		return err
 	}
-	defer client.Close()
+	defer replicas.close()
 	if command == "write" {
-		return write(ctx, client, numbers[0], os.Stdin)
+		return replicas.copyIn(ctx, numbers[0], os.Stdin)
 	}
-	return read(ctx, client, numbers[0], numbers[1], os.Stdout)
+	return replicas.copyOut(ctx, numbers[0], numbers[1], os.Stdout)
 }

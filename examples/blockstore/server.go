@@ -2,33 +2,51 @@ package main
 
 import (
 	"context"
-	"io"
+	"encoding/binary"
 	"log"
-	"os"
+	"slices"
+	"sync/atomic"
 	"time"
+
+	"google.golang.org/protobuf/proto"
 
 	"github.com/goverbs/goverbs/examples/blockstore/blockpb"
 	"github.com/goverbs/goverbs/rpc"
 )
 
-func serve(ctx context.Context, url, image string, cfg rpc.Config) error {
-	s, err := openStore(image)
-	if err != nil {
+type replica struct {
+	disk     *disk
+	peers    group
+	buffers  chan []byte // registered memory that no reply is using
+	caughtUp atomic.Bool
+}
+
+func serve(ctx context.Context, url, image string, peers []string, cfg rpc.Config) (err error) {
+	r := new(replica)
+	if r.disk, err = openDisk(image); err != nil {
 		return err
 	}
-	defer s.image.Close()
+	defer r.disk.close()
+	if r.peers, err = newGroup(peers, cfg); err != nil {
+		return err
+	}
+	defer r.peers.close()
 	server, err := rpc.NewServer(cfg)
 	if err != nil {
 		return err
 	}
 	defer server.Close()
-	blockpb.Read.Handle(server, s.read)
-	blockpb.Write.Handle(server, s.write)
+	if err := r.register(server); err != nil {
+		return err
+	}
+
+	// It listens first, so that it misses no write while it catches up.
 	listener, err := server.Listen(ctx, url)
 	if err != nil {
 		return err
 	}
 	log.Println("listening on", listener.URL())
+	r.catchUp(ctx)
 
 	<-ctx.Done()
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 10*time.Second)
@@ -36,60 +54,53 @@ func serve(ctx context.Context, url, image string, cfg rpc.Config) error {
 	return server.Shutdown(ctx)
 }
 
-type store struct {
-	image  *os.File
-	blocks uint64
+func (r *replica) register(server *rpc.Server) error {
+	const buffers, bufferSize = 4, blockpb.MaxBlocks * blockpb.BlockSize
+	memory := make([]byte, buffers*bufferSize)
+	if _, err := server.Register(memory); err != nil {
+		return err
+	}
+	r.buffers = make(chan []byte, buffers)
+	for buffer := range slices.Chunk(memory, bufferSize) {
+		r.buffers <- buffer
+	}
+	r.caughtUp.Store(len(r.peers) == 0)
+	server.Handle(blockpb.Read, r.read)
+	blockpb.Write.Handle(server, r.write)
+	blockpb.CatchUp.Handle(server, r.sendNewer)
+	return nil
 }
 
-func openStore(path string) (*store, error) {
-	image, err := os.OpenFile(path, os.O_RDWR|os.O_SYNC, 0)
-	if err != nil {
-		return nil, err
+func (r *replica) write(_ context.Context, in *blockpb.Blocks) (*blockpb.WriteReply, error) {
+	if all := len(r.peers) + 1; int(in.GetReplicas()) != all {
+		return nil, rpc.Errorf(rpc.FailedPrecondition, "the store has %d replicas, and the client lists %d", all, in.GetReplicas())
 	}
-	size, err := image.Seek(0, io.SeekEnd) // unlike Stat, it knows a block device's
-	if err != nil {
-		image.Close()
-		return nil, err
-	}
-	return &store{image: image, blocks: uint64(size) / blockpb.BlockSize}, nil
+	newest, err := r.disk.write(in)
+	return &blockpb.WriteReply{Newest: newest}, err
 }
 
-func (s *store) offsetOf(first, count uint64) (int64, error) {
-	switch {
-	case count < 1 || count > blockpb.MaxBlocks:
-		return 0, rpc.Errorf(rpc.InvalidArgument, "a call moves 1 to %d blocks, not %d", blockpb.MaxBlocks, count)
-	case first > s.blocks || count > s.blocks-first:
-		return 0, rpc.Errorf(rpc.OutOfRange, "%d blocks from block %d on don't fit in the store's %d", count, first, s.blocks)
+// read has the disk fill a registered buffer, from which the card then sends.
+func (r *replica) read(ctx context.Context, req *rpc.Request) ([]byte, error) {
+	var in blockpb.ReadRequest
+	if err := proto.Unmarshal(req.Payload, &in); err != nil {
+		return nil, rpc.Errorf(rpc.InvalidArgument, "decoding the request: %w", err)
 	}
-	return int64(first * blockpb.BlockSize), nil
-}
-
-func (s *store) read(_ context.Context, in *blockpb.ReadRequest) (*blockpb.ReadReply, error) {
-	offset, err := s.offsetOf(in.GetFirstBlock(), uint64(in.GetBlocks()))
-	if err != nil {
+	first, count := in.GetFirstBlock(), uint64(in.GetBlocks())
+	if err := r.disk.check(first, count, blockpb.MaxBlocks); err != nil {
 		return nil, err
 	}
-	data := make([]byte, in.GetBlocks()*blockpb.BlockSize)
-	if _, err := s.image.ReadAt(data, offset); err != nil {
-		return nil, err
+	if !r.caughtUp.Load() {
+		return nil, rpc.Errorf(rpc.Unavailable, "the replica has not caught up yet")
 	}
-	return &blockpb.ReadReply{Data: data, Crc32C: blockpb.Checksum(data)}, nil
-}
-
-func (s *store) write(_ context.Context, in *blockpb.WriteRequest) (*blockpb.WriteReply, error) {
-	data := in.GetData()
-	if len(data)%blockpb.BlockSize != 0 {
-		return nil, rpc.Errorf(rpc.InvalidArgument, "%d bytes are not whole blocks of %d", len(data), blockpb.BlockSize)
+	select {
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	case buffer := <-r.buffers:
+		req.AfterReply(func() { r.buffers <- buffer })
+		data := buffer[:count*blockpb.BlockSize]
+		if _, err := r.disk.read(first, count, data); err != nil {
+			return nil, err
+		}
+		return req.ReplySlices(data, binary.LittleEndian.AppendUint32(nil, blockpb.Checksum(data))), nil
 	}
-	offset, err := s.offsetOf(in.GetFirstBlock(), uint64(len(data)/blockpb.BlockSize))
-	if err != nil {
-		return nil, err
-	}
-	if blockpb.Checksum(data) != in.GetCrc32C() {
-		return nil, rpc.Errorf(rpc.DataLoss, "the data doesn't match its checksum")
-	}
-	if _, err := s.image.WriteAt(data, offset); err != nil {
-		return nil, err
-	}
-	return &blockpb.WriteReply{}, nil
 }

@@ -21,6 +21,8 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// The reply to a read is no protocol buffer, which would have to be copied. It
+// is the blocks, and then their CRC-32C in little-endian order.
 type ReadRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	FirstBlock    uint64                 `protobuf:"varint,1,opt,name=first_block,json=firstBlock,proto3" json:"first_block,omitempty"`
@@ -73,82 +75,33 @@ func (x *ReadRequest) GetBlocks() uint32 {
 	return 0
 }
 
-type ReadReply struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Data          []byte                 `protobuf:"bytes,1,opt,name=data,proto3" json:"data,omitempty"`
-	Crc32C        uint32                 `protobuf:"fixed32,2,opt,name=crc32c,proto3" json:"crc32c,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *ReadReply) Reset() {
-	*x = ReadReply{}
-	mi := &file_blocks_proto_msgTypes[1]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *ReadReply) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*ReadReply) ProtoMessage() {}
-
-func (x *ReadReply) ProtoReflect() protoreflect.Message {
-	mi := &file_blocks_proto_msgTypes[1]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use ReadReply.ProtoReflect.Descriptor instead.
-func (*ReadReply) Descriptor() ([]byte, []int) {
-	return file_blocks_proto_rawDescGZIP(), []int{1}
-}
-
-func (x *ReadReply) GetData() []byte {
-	if x != nil {
-		return x.Data
-	}
-	return nil
-}
-
-func (x *ReadReply) GetCrc32C() uint32 {
-	if x != nil {
-		return x.Crc32C
-	}
-	return 0
-}
-
-type WriteRequest struct {
+// A run of blocks. It replaces those of a lower version.
+type Blocks struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	FirstBlock    uint64                 `protobuf:"varint,1,opt,name=first_block,json=firstBlock,proto3" json:"first_block,omitempty"`
 	Data          []byte                 `protobuf:"bytes,2,opt,name=data,proto3" json:"data,omitempty"`
 	Crc32C        uint32                 `protobuf:"fixed32,3,opt,name=crc32c,proto3" json:"crc32c,omitempty"`
+	Version       uint64                 `protobuf:"varint,4,opt,name=version,proto3" json:"version,omitempty"`
+	Replicas      uint32                 `protobuf:"varint,5,opt,name=replicas,proto3" json:"replicas,omitempty"` // in the store, as the sender counts them
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
-func (x *WriteRequest) Reset() {
-	*x = WriteRequest{}
-	mi := &file_blocks_proto_msgTypes[2]
+func (x *Blocks) Reset() {
+	*x = Blocks{}
+	mi := &file_blocks_proto_msgTypes[1]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
 
-func (x *WriteRequest) String() string {
+func (x *Blocks) String() string {
 	return protoimpl.X.MessageStringOf(x)
 }
 
-func (*WriteRequest) ProtoMessage() {}
+func (*Blocks) ProtoMessage() {}
 
-func (x *WriteRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_blocks_proto_msgTypes[2]
+func (x *Blocks) ProtoReflect() protoreflect.Message {
+	mi := &file_blocks_proto_msgTypes[1]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -159,28 +112,42 @@ func (x *WriteRequest) ProtoReflect() protoreflect.Message {
 	return mi.MessageOf(x)
 }
 
-// Deprecated: Use WriteRequest.ProtoReflect.Descriptor instead.
-func (*WriteRequest) Descriptor() ([]byte, []int) {
-	return file_blocks_proto_rawDescGZIP(), []int{2}
+// Deprecated: Use Blocks.ProtoReflect.Descriptor instead.
+func (*Blocks) Descriptor() ([]byte, []int) {
+	return file_blocks_proto_rawDescGZIP(), []int{1}
 }
 
-func (x *WriteRequest) GetFirstBlock() uint64 {
+func (x *Blocks) GetFirstBlock() uint64 {
 	if x != nil {
 		return x.FirstBlock
 	}
 	return 0
 }
 
-func (x *WriteRequest) GetData() []byte {
+func (x *Blocks) GetData() []byte {
 	if x != nil {
 		return x.Data
 	}
 	return nil
 }
 
-func (x *WriteRequest) GetCrc32C() uint32 {
+func (x *Blocks) GetCrc32C() uint32 {
 	if x != nil {
 		return x.Crc32C
+	}
+	return 0
+}
+
+func (x *Blocks) GetVersion() uint64 {
+	if x != nil {
+		return x.Version
+	}
+	return 0
+}
+
+func (x *Blocks) GetReplicas() uint32 {
+	if x != nil {
+		return x.Replicas
 	}
 	return 0
 }
@@ -188,13 +155,14 @@ func (x *WriteRequest) GetCrc32C() uint32 {
 // The reply to a write comes once its data is on the disk.
 type WriteReply struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
+	Newest        uint64                 `protobuf:"varint,1,opt,name=newest,proto3" json:"newest,omitempty"` // the highest version that the blocks had before
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *WriteReply) Reset() {
 	*x = WriteReply{}
-	mi := &file_blocks_proto_msgTypes[3]
+	mi := &file_blocks_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -206,7 +174,7 @@ func (x *WriteReply) String() string {
 func (*WriteReply) ProtoMessage() {}
 
 func (x *WriteReply) ProtoReflect() protoreflect.Message {
-	mi := &file_blocks_proto_msgTypes[3]
+	mi := &file_blocks_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -219,7 +187,67 @@ func (x *WriteReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteReply.ProtoReflect.Descriptor instead.
 func (*WriteReply) Descriptor() ([]byte, []int) {
+	return file_blocks_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *WriteReply) GetNewest() uint64 {
+	if x != nil {
+		return x.Newest
+	}
+	return 0
+}
+
+// Asks for the blocks that are newer than these versions.
+type CatchUpRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	FirstBlock    uint64                 `protobuf:"varint,1,opt,name=first_block,json=firstBlock,proto3" json:"first_block,omitempty"`
+	Versions      []uint64               `protobuf:"varint,2,rep,packed,name=versions,proto3" json:"versions,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CatchUpRequest) Reset() {
+	*x = CatchUpRequest{}
+	mi := &file_blocks_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CatchUpRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CatchUpRequest) ProtoMessage() {}
+
+func (x *CatchUpRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_blocks_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CatchUpRequest.ProtoReflect.Descriptor instead.
+func (*CatchUpRequest) Descriptor() ([]byte, []int) {
 	return file_blocks_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *CatchUpRequest) GetFirstBlock() uint64 {
+	if x != nil {
+		return x.FirstBlock
+	}
+	return 0
+}
+
+func (x *CatchUpRequest) GetVersions() []uint64 {
+	if x != nil {
+		return x.Versions
+	}
+	return nil
 }
 
 var File_blocks_proto protoreflect.FileDescriptor
@@ -231,17 +259,21 @@ const file_blocks_proto_rawDesc = "" +
 	"\vReadRequest\x12\x1f\n" +
 	"\vfirst_block\x18\x01 \x01(\x04R\n" +
 	"firstBlock\x12\x16\n" +
-	"\x06blocks\x18\x02 \x01(\rR\x06blocks\"7\n" +
-	"\tReadReply\x12\x12\n" +
-	"\x04data\x18\x01 \x01(\fR\x04data\x12\x16\n" +
-	"\x06crc32c\x18\x02 \x01(\aR\x06crc32c\"[\n" +
-	"\fWriteRequest\x12\x1f\n" +
+	"\x06blocks\x18\x02 \x01(\rR\x06blocks\"\x8b\x01\n" +
+	"\x06Blocks\x12\x1f\n" +
 	"\vfirst_block\x18\x01 \x01(\x04R\n" +
 	"firstBlock\x12\x12\n" +
 	"\x04data\x18\x02 \x01(\fR\x04data\x12\x16\n" +
-	"\x06crc32c\x18\x03 \x01(\aR\x06crc32c\"\f\n" +
+	"\x06crc32c\x18\x03 \x01(\aR\x06crc32c\x12\x18\n" +
+	"\aversion\x18\x04 \x01(\x04R\aversion\x12\x1a\n" +
+	"\breplicas\x18\x05 \x01(\rR\breplicas\"$\n" +
 	"\n" +
-	"WriteReplyB>Z<github.com/goverbs/goverbs/examples/blockstore/blockpbb\x06proto3"
+	"WriteReply\x12\x16\n" +
+	"\x06newest\x18\x01 \x01(\x04R\x06newest\"M\n" +
+	"\x0eCatchUpRequest\x12\x1f\n" +
+	"\vfirst_block\x18\x01 \x01(\x04R\n" +
+	"firstBlock\x12\x1a\n" +
+	"\bversions\x18\x02 \x03(\x04R\bversionsB>Z<github.com/goverbs/goverbs/examples/blockstore/blockpbb\x06proto3"
 
 var (
 	file_blocks_proto_rawDescOnce sync.Once
@@ -257,10 +289,10 @@ func file_blocks_proto_rawDescGZIP() []byte {
 
 var file_blocks_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
 var file_blocks_proto_goTypes = []any{
-	(*ReadRequest)(nil),  // 0: blockstore.ReadRequest
-	(*ReadReply)(nil),    // 1: blockstore.ReadReply
-	(*WriteRequest)(nil), // 2: blockstore.WriteRequest
-	(*WriteReply)(nil),   // 3: blockstore.WriteReply
+	(*ReadRequest)(nil),    // 0: blockstore.ReadRequest
+	(*Blocks)(nil),         // 1: blockstore.Blocks
+	(*WriteReply)(nil),     // 2: blockstore.WriteReply
+	(*CatchUpRequest)(nil), // 3: blockstore.CatchUpRequest
 }
 var file_blocks_proto_depIdxs = []int32{
 	0, // [0:0] is the sub-list for method output_type

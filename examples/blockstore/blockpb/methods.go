@@ -15,10 +15,13 @@ const (
 	MaxBlocks = 256
 )
 
-// The methods.
+// Read is the name of the method that takes a [ReadRequest].
+const Read = "blockstore.Read"
+
+// The typed methods.
 var (
-	Read  = protocodec.Method[ReadRequest, ReadReply]("blockstore.Read")
-	Write = protocodec.Method[WriteRequest, WriteReply]("blockstore.Write")
+	Write   = protocodec.Method[Blocks, WriteReply]("blockstore.Write")
+	CatchUp = protocodec.Stream[CatchUpRequest, Blocks]("blockstore.CatchUp")
 )
 
 var castagnoli = crc32.MakeTable(crc32.Castagnoli)

@@ -12,6 +12,7 @@ var suites = []suite{
 	{name: "shmipc-idle", pkg: "shmipc", pattern: "Idle", flags: once},
 	{name: "rpc-layer", pkg: "rpc", pattern: "Layer|Reply", flags: []string{"-benchtime", "200ms", "-cpu", "1"}},
 	{name: "rpc-shm", pkg: "rpc", pattern: "Shm", flags: []string{"-benchtime", "200ms"}},
+	{name: "grpcbridge", pkg: "rpc/grpcbridge", pattern: "Stub", flags: []string{"-benchtime", "200ms"}},
 	{name: "ucx", pkg: "bench/ucx", pattern: ".", flags: once},
 	{name: "ring", pkg: "ringbuf", pattern: "HandOff", flags: []string{"-benchtime", "200ms"}},
 	{name: "udp-capture", pkg: "ringbuf/capture/spead", pattern: "LosslessRate", flags: once},
@@ -23,6 +24,7 @@ var suites = []suite{
 	{name: "verbs-6.1", pkg: "cmd/rpctool", pattern: "Pingpong|Bandwidth|Libfabric", flags: once, kernel: "6.1"},
 	{name: "verbs-6.12", pkg: "cmd/rpctool", pattern: "Pingpong", flags: once, kernel: "6.12"},
 	{name: "rpc", pkg: "bench/guest", pattern: "RPC", flags: once, kernel: "6.1"},
+	{name: "rpc-streams", pkg: "bench/guest", pattern: "Stream|Region", flags: once, kernel: "6.1"},
 	{name: "rpc-idle", pkg: "rpc/internal/rdmatest", pattern: "IdleConnections", flags: once, kernel: "6.1"},
 	{name: "stream", pkg: "rdmacm/stream", pattern: "Bulk", flags: []string{"-benchtime", "1000x"}, kernel: "6.1"},
 	{name: "transfer", pkg: "cmd/rpctool", pattern: "Transfer", flags: once, kernel: "6.1"},
@@ -32,8 +34,8 @@ var suites = []suite{
 var besidePeers = [3]string{"Work", "goverbs", "Peer"}
 
 var sections = []section{
-	{name: "native", heads: besidePeers, chart: "Native: times as fast as the peer", rows: slices.Concat(mlx5Rows("1"), mlx5Rows("16"), nativeRPCRows, nativeTransferRows, shmipcRows, ringRows, udpCaptureRows)},
-	{name: "emulated", heads: besidePeers, chart: "Emulated, on Soft-RoCE: times as fast as the peer", rows: slices.Concat(verbsRows, rpcRows, transferRows, bulkRows)},
+	{name: "native", heads: besidePeers, chart: "Native: times as fast as the peer", rows: slices.Concat(mlx5Rows("1"), mlx5Rows("16"), nativeRPCRows, bridgeRows, nativeTransferRows, shmipcRows, ringRows, udpCaptureRows)},
+	{name: "emulated", heads: besidePeers, chart: "Emulated, on Soft-RoCE: times as fast as the peer", rows: slices.Concat(verbsRows, rpcRows, rpcStreamRows, transferRows, bulkRows)},
 	{name: "tails", heads: besidePeers, rows: tailRows},
 	{name: "growth", heads: [3]string{"Work", "At ten times", "Before"}, rows: growthRows},
 	{name: "headlines", page: "../README.md", heads: besidePeers, rows: headlineRows, brief: true},

@@ -58,16 +58,20 @@ var grpcServer = testenv.NewRole("grpc-server", func(args []string) error {
 			message := new([]byte)
 			return message, decode(message)
 		},
-	}}}, nil)
+	}}, Streams: []grpc.StreamDesc{grpcScan}}, nil)
 	runtime.GC()
 	cli.Listening(os.Stderr, listener.Addr().String())
 	return server.Serve(listener)
 })
 
-var grpcClient = newClientRole("grpc-client", func(j job) (result, error) {
-	conn, err := grpc.NewClient("passthrough:///"+j.Address, grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy(),
+func dialGRPC(address string) (*grpc.ClientConn, error) {
+	return grpc.NewClient("passthrough:///"+address, grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy(),
 		grpc.WithStaticStreamWindowSize(grpcWindow), grpc.WithStaticConnWindowSize(grpcWindow),
 		grpc.WithDefaultCallOptions(grpc.ForceCodec(rawCodec{})))
+}
+
+var grpcClient = newClientRole("grpc-client", func(j job) (result, error) {
+	conn, err := dialGRPC(j.Address)
 	if err != nil {
 		return result{}, err
 	}
@@ -79,8 +83,10 @@ var grpcClient = newClientRole("grpc-client", func(j job) (result, error) {
 
 // overGRPC measures echo between a namespace and the second device's address,
 // so that TCP crosses the same wire as RDMA.
-func overGRPC(b *testing.B, load rpcload.Load) result {
+func overGRPC(b *testing.B, load rpcload.Load) result { return overGRPCFrom(b, grpcClient, load) }
+
+func overGRPCFrom(b *testing.B, client testenv.Role, load rpcload.Load) result {
 	_, to := testenv.Devices()
 	server := testenv.Command{Role: grpcServer, Args: []string{to.IPv4.String() + ":0"}}
-	return measure(b, server, testenv.Command{Role: grpcClient, Namespace: testenv.NewNamespace(b)}, load)
+	return measure(b, server, testenv.Command{Role: client, Namespace: testenv.NewNamespace(b)}, load)
 }

@@ -1,8 +1,8 @@
 package rdmatest
 
 import (
-	"fmt"
 	"io"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
@@ -47,8 +47,8 @@ func TestBlockStoreSurvivesAKilledReplica(t *testing.T) {
 	program := testenv.Build(t, blockStore)
 	_, device := testenv.Devices()
 	var urls []string
-	for i := range 3 {
-		urls = append(urls, fmt.Sprintf("rdma://%s:%d", device.IPv4, 7481+i))
+	for i := range uint16(3) {
+		urls = append(urls, "rdma://"+netip.AddrPortFrom(device.IPv4, 7481+i).String())
 	}
 	var commands []testenv.Command
 	var replicas []*testenv.Process

@@ -25,7 +25,7 @@ const (
 	maxQueuePairs     = 8
 	maxServiceLevel   = 15
 	minTimeout        = time.Second
-	maxControlMessage = 1 << 20
+	maxControlMessage = 8 << 20 // the keys of over 100 TiB
 )
 
 // Config holds the settings of an [Engine]. The zero value suits most.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/goverbs/goverbs/internal/wait/spin"
@@ -16,7 +17,7 @@ import (
 const (
 	chainRequests = 32
 	chainSlices   = chainRequests - 1 // a flush may follow them
-	chainBytes    = 256 << 10
+	chainBytes    = wire.MaxSlice
 	windowChains  = 8
 )
 
@@ -104,7 +105,8 @@ func (l *rdmaLink) connect(p *path) (uverbs.MTU, error) {
 	if l.owner, err = p.connectOwner(wire.ConnectRequest{Port: p.ownerIndex, Endpoint: local, Class: r.class}); err != nil {
 		return 0, err
 	}
-	if len(l.owner.Parts) != len(r.sizes) || !l.owner.Endpoint.MTU.Valid() {
+	hasKeys := func(memory wire.Memory, size int) bool { return len(memory.Keys) == wire.Chunks(size) }
+	if !slices.EqualFunc(l.owner.Parts, r.sizes, hasKeys) || !hasKeys(l.owner.Probe, wire.ProbeSize) || !l.owner.Endpoint.MTU.Valid() {
 		return 0, errors.New("the owner's description of the path makes no sense")
 	}
 	p.rename(local.GID, l.owner.Endpoint.GID)
@@ -136,7 +138,7 @@ func (l *rdmaLink) setProbe(i int, op work.Op, length int) {
 	}
 	l.locals[i] = l.device.probe.Local(offset, length)
 	l.requests[i].Op = op
-	l.requests[i].Remote = work.Remote{Addr: l.owner.Probe.Addr, Length: uint32(length), Key: l.owner.Probe.Key}
+	l.requests[i].Remote = work.Remote{Addr: l.owner.Probe.Addr, Length: uint32(length), Key: l.owner.Probe.Keys[0]}
 }
 
 func (l *rdmaLink) exchange(requests int) error {
@@ -164,10 +166,11 @@ func (l *rdmaLink) post(c *chain) error {
 			continue
 		}
 		local, remote := &item.Local.local.byPort[port], &parts[item.Part]
-		l.locals[n] = work.Local{Addr: local.addr.Load() + uint64(item.LocalOffset+offset), Length: uint32(length), Key: local.key.Load()}
+		here, there := uint64(item.LocalOffset+offset), uint64(item.RemoteOffset+offset)
+		l.locals[n] = work.Local{Addr: local.addr.Load() + here, Length: uint32(length), Key: local.keys[here/wire.ChunkSize].Load()}
 		request := &l.requests[n]
 		request.Op = op
-		request.Remote = work.Remote{Addr: remote.Addr + uint64(item.RemoteOffset+offset), Length: uint32(length), Key: remote.Key}
+		request.Remote = work.Remote{Addr: remote.Addr + there, Length: uint32(length), Key: remote.Keys[there/wire.ChunkSize]}
 		n++
 	}
 	// A card acknowledges a Write before the bytes have reached memory, and a

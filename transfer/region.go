@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"os"
 	"slices"
 	"strings"
 	"sync"
@@ -12,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/goverbs/goverbs/transfer/internal/wire"
 	"github.com/goverbs/goverbs/uverbs"
 )
 
@@ -77,9 +77,9 @@ type Region struct {
 // device returns from removal.
 type registration struct {
 	device *device
-	mr     *uverbs.MR
+	chunks []*uverbs.MR
 	addr   atomic.Uint64
-	key    atomic.Uint32
+	keys   []atomic.Uint32 // by chunk
 }
 
 // Register registers the caller's memory: a slice, a mapping or huge pages. It
@@ -173,6 +173,9 @@ func (r *Region) registerLocally() error {
 		return nil
 	}
 	local.byPort = make([]registration, len(r.engine.ports))
+	for i := range local.byPort {
+		local.byPort[i].keys = make([]atomic.Uint32, wire.Chunks(r.size))
+	}
 	if err := r.engine.onEachDevice(r.registerLocked); err != nil {
 		return errors.Join(err, r.deregisterLocked())
 	}
@@ -182,14 +185,16 @@ func (r *Region) registerLocally() error {
 }
 
 func (r *Region) registerLocked(p *port, d *device) error {
-	mr, err := r.All().register(d.pd, Local)
+	chunks, err := r.All().register(d.pd, Local)
 	if err != nil {
 		return err
 	}
-	entry, start := &r.local.byPort[p.index], mr.Local(0, 0)
-	entry.device, entry.mr = d, mr
-	entry.addr.Store(start.Addr)
-	entry.key.Store(start.Key)
+	entry := &r.local.byPort[p.index]
+	entry.device, entry.chunks = d, chunks
+	entry.addr.Store(chunks[0].Local(0, 0).Addr)
+	for i, chunk := range chunks {
+		entry.keys[i].Store(chunk.Local(0, 0).Key)
+	}
 	return nil
 }
 
@@ -205,9 +210,7 @@ func (r *Region) restore(p *port, d *device) error {
 
 func (r *Region) deregisterLocked() (err error) {
 	for i := range r.local.byPort {
-		if mr := r.local.byPort[i].mr; mr != nil {
-			err = errors.Join(err, mr.Close())
-		}
+		err = errors.Join(err, closeChunks(r.local.byPort[i].chunks))
 	}
 	return err
 }
@@ -254,46 +257,6 @@ func (r *Region) close() (err error) {
 	defer e.mu.Unlock()
 	delete(e.regions, r)
 	return err
-}
-
-// A Part is a range of a region, to export.
-type Part struct {
-	Region         *Region
-	Offset, Length int
-}
-
-// All returns the whole region as a part.
-func (r *Region) All() Part { return Part{Region: r, Length: r.size} }
-
-// Part returns length bytes of the region, from offset on.
-func (r *Region) Part(offset, length int) Part { return Part{r, offset, length} }
-
-func (p Part) bytes() []byte { return p.Region.mem[p.Offset:][:p.Length] }
-
-// register makes exactly the part's bytes known to a protection domain.
-func (p Part) register(pd *uverbs.PD, remote Access) (*uverbs.MR, error) {
-	r := p.Region
-	var access uverbs.Access
-	if r.access&ReadOnly == 0 {
-		access |= uverbs.LocalWrite
-	}
-	if remote&RemoteRead != 0 {
-		access |= uverbs.RemoteRead
-	}
-	if remote&RemoteWrite != 0 {
-		access |= uverbs.RemoteWrite
-	}
-	mr, err := lock(func() (*uverbs.MR, error) {
-		if r.mem != nil {
-			return pd.Register(p.bytes(), access)
-		}
-		offset := r.dmaBuf.offset + uint64(p.Offset)
-		return pd.RegisterDMABuf(r.dmaBuf.fd, offset, p.Length, offset%uint64(os.Getpagesize()), access)
-	})
-	if errors.Is(err, unix.EFAULT) && r.access&ReadOnly == 0 {
-		err = fmt.Errorf("%w; memory that is only to be read needs the flag ReadOnly", err)
-	}
-	return mr, err
 }
 
 // within reports whether length bytes from offset on lie inside size bytes.

@@ -154,11 +154,11 @@ func (t *Ticket) restore(p *port, device *device) error {
 
 func (d *domain) register(parts []Part, access Access) error {
 	for i, part := range parts {
-		mr, err := part.register(d.pd, access)
+		chunks, err := part.register(d.pd, access)
 		if err != nil {
 			return fmt.Errorf("part %d: %w", i, err)
 		}
-		d.parts = append(d.parts, remoteMemory(mr))
+		d.parts = append(d.parts, remoteMemory(chunks...))
 	}
 	const probeAccess = uverbs.LocalWrite | uverbs.RemoteRead | uverbs.RemoteWrite
 	probe, err := lock(func() (*uverbs.MR, error) { return d.pd.Alloc(wire.ProbeSize, probeAccess) })
@@ -168,9 +168,12 @@ func (d *domain) register(parts []Part, access Access) error {
 	return err
 }
 
-func remoteMemory(mr *uverbs.MR) wire.Memory {
-	start := mr.Remote(0, 0)
-	return wire.Memory{Addr: start.Addr, Key: start.Key}
+func remoteMemory(chunks ...*uverbs.MR) wire.Memory {
+	memory := wire.Memory{Addr: chunks[0].Remote(0, 0).Addr}
+	for _, chunk := range chunks {
+		memory.Keys = append(memory.Keys, chunk.Remote(0, 0).Key)
+	}
+	return memory
 }
 
 // String returns the ticket as one printable word, for [Engine.Connect]. It

@@ -73,12 +73,12 @@ func TestHolderReachesNothingElse(t *testing.T) {
 	// other ticket's key is the best that a guess could do.
 	qp, granted := h.connect(mine)
 	part := granted.Parts[0]
-	if status := h.try(qp, work.OpRead, part.Addr+length-1, part.Key); status != work.Success || h.buffer.Bytes()[0] != before[offset+length-1] {
+	if status := h.try(qp, work.OpRead, part.Addr+length-1, part.Keys[0]); status != work.Success || h.buffer.Bytes()[0] != before[offset+length-1] {
 		t.Fatalf("reading the ticket's last byte gave %v", status)
 	}
 	qp, granted = h.connect(theirs)
 	other := granted.Parts[0]
-	if status := h.try(qp, work.OpRead, other.Addr, other.Key); status != work.Success {
+	if status := h.try(qp, work.OpRead, other.Addr, other.Keys[0]); status != work.Success {
 		t.Fatalf("reading with the other ticket gave %v", status)
 	}
 
@@ -89,13 +89,13 @@ func TestHolderReachesNothingElse(t *testing.T) {
 		addr uint64
 		key  uint32
 	}{
-		{"the byte before the part", work.OpRead, part.Addr - 1, part.Key},
-		{"the byte after the part", work.OpRead, part.Addr + length, part.Key},
-		{"a write to the part", work.OpWrite, part.Addr, part.Key},
-		{"a read with the other ticket's key", work.OpRead, other.Addr, other.Key},
-		{"a write with the other ticket's key", work.OpWrite, part.Addr, other.Key},
-		{"the other ticket's probe", work.OpRead, granted.Probe.Addr, granted.Probe.Key},
-		{"the next key", work.OpRead, other.Addr, part.Key + 1<<8},
+		{"the byte before the part", work.OpRead, part.Addr - 1, part.Keys[0]},
+		{"the byte after the part", work.OpRead, part.Addr + length, part.Keys[0]},
+		{"a write to the part", work.OpWrite, part.Addr, part.Keys[0]},
+		{"a read with the other ticket's key", work.OpRead, other.Addr, other.Keys[0]},
+		{"a write with the other ticket's key", work.OpWrite, part.Addr, other.Keys[0]},
+		{"the other ticket's probe", work.OpRead, granted.Probe.Addr, granted.Probe.Keys[0]},
+		{"the next key", work.OpRead, other.Addr, part.Keys[0] + 1<<8},
 		{"key 0", work.OpRead, other.Addr, 0},
 	} {
 		qp, _ := h.connect(mine)
@@ -106,7 +106,7 @@ func TestHolderReachesNothingElse(t *testing.T) {
 
 	qp, _ = h.connect(theirs)
 	check.OK(t, theirs.Revoke())
-	if status := h.try(qp, work.OpWrite, part.Addr, other.Key); status == work.Success {
+	if status := h.try(qp, work.OpWrite, part.Addr, other.Keys[0]); status == work.Success {
 		t.Error("a write succeeded after the revocation")
 	}
 	suite.Same(t, "in the end", region.Bytes(), before)

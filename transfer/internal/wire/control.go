@@ -102,10 +102,21 @@ type ConnectReply struct {
 	Probe Memory `json:"probe"`
 }
 
-// Memory is where registered memory starts, and its key.
+// Memory is registered in chunks, since a device may refuse a large region:
+// Soft-RoCE on Linux 6.12 does. Each chunk reaches MaxSlice bytes into the next,
+// so the key of a slice's first byte serves the whole slice.
+const (
+	ChunkSize = 256 << 20
+	MaxSlice  = 256 << 10
+)
+
+// Chunks returns how many chunks memory of that size has.
+func Chunks(size int) int { return (size-1)/ChunkSize + 1 }
+
+// Memory is where registered memory starts, and the key of each of its chunks.
 type Memory struct {
-	Addr uint64 `json:"addr"`
-	Key  uint32 `json:"key"`
+	Addr uint64   `json:"addr"`
+	Keys []uint32 `json:"keys"`
 }
 
 // A Notification is numbered, so that the owner can drop a repeat.

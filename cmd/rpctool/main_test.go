@@ -134,8 +134,9 @@ func TestDocsAndExamplesAgreeWithTheCommands(t *testing.T) {
 			t.Errorf("docs/rpctool.md lacks %s", name)
 		}
 	}
+	shellWord := regexp.MustCompile(`"[^"]*"|\S+`)
 	for _, example := range regexp.MustCompile(`(?m)^ *rpctool ([^#<>|&\n]*)`).FindAllStringSubmatch(examples.String(), -1) {
-		cmd, words, err := root.Find(strings.Fields(example[1]))
+		cmd, words, err := root.Find(shellWord.FindAllString(example[1], -1))
 		if err == nil {
 			err = cmd.ParseFlags(words)
 		}

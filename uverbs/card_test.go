@@ -42,16 +42,19 @@ func TestFatalErrorWakesEveryWaiter(t *testing.T) {
 	testenv.CheckLeaks(t)
 	a, b := newPair(t, uverbs.QPConfig{})
 	channel := check.Must(a.context.CreateChannel())
-	woken := make(chan error, 3)
+	woken, created := make(chan error, 2), make(chan error, 1)
 	go func() { _, err := channel.Next(context.Background()); woken <- err }()
 	go func() { _, err := a.cq.Wait(context.Background(), make([]work.Completion, 1)); woken <- err }()
 
 	repair := card.Fail(t)
 	a.send(1, "never completes")
-	go func() { _, err := a.pd.CreateQP(uverbs.QPConfig{SendCQ: a.cq}); woken <- err }() // hangs in the kernel
+	go func() { _, err := a.pd.CreateQP(uverbs.QPConfig{SendCQ: a.cq}); created <- err }() // hangs in the kernel
 	a.nextEvent(uverbs.EventDeviceFatal)
 	for range cap(woken) {
 		check.Is(t, <-woken, uverbs.ErrDeviceRemoved, "fatal error")
+	}
+	if err := <-created; err != nil { // 5.10 reports success for a command that it gave up on
+		check.Is(t, err, uverbs.ErrDeviceRemoved)
 	}
 	_, err := a.context.NextEvent(t.Context())
 	check.Is(t, err, uverbs.ErrDeviceRemoved)

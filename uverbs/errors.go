@@ -37,14 +37,20 @@ func (c *Context) failure(operation string, err error) error {
 	case errors.Is(err, unix.EPROTONOSUPPORT), errors.Is(err, unix.ENOTTY): // an unknown method, and no ioctls at all
 		err = fmt.Errorf("%w (%w)", errUnknownMethod, err)
 	case errors.Is(err, ErrDeviceRemoved):
-	case errors.Is(err, unix.ENOLINK), errors.Is(err, unix.EIO) && c.isGone(): // ENOLINK is a failed card's answer to any command
+	case errors.Is(err, unix.ENOLINK), mayMeanGone(err) && c.isGone(): // ENOLINK is a failed card's answer to any command
 		err = fmt.Errorf("%w (%w)", errDeviceFatal, err)
 	}
 	return fmt.Errorf("uverbs: %s on %s: %w", operation, c.device.Name, err)
 }
 
-// isGone tells the EIO of a removed card, which may come before its event, from
-// that of one failed command.
+// mayMeanGone reports whether err is one of the kernel's answers for a removed
+// card. A command that the removal overtakes finds no object, and gives EINVAL.
+func mayMeanGone(err error) bool {
+	_, ours := errors.AsType[invalid](err)
+	return errors.Is(err, unix.EIO) || errors.Is(err, unix.EINVAL) && !ours
+}
+
+// isGone asks the kernel, since a command may fail before the removal's event comes.
 func (c *Context) isGone() bool {
 	if c.kernel == nil {
 		return false

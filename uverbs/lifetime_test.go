@@ -30,8 +30,10 @@ func furnish(t *testing.T, e *end) []io.Closer {
 	check.OK(t, datagrams.AttachMulticast(uverbs.GIDOf(netip.MustParseAddr("ff0e::1234")), 0))
 	local := e.makeQP(uverbs.QPConfig{}).endpoint()
 	check.OK(t, e.qp.Connect(local, local, uverbs.ConnectConfig{}))
-	ah := check.Must(e.pd.CreateAH(check.Must(e.context.PathTo(local, local))))
-	objects := []io.Closer{e.context, e.pd, e.cq, e.qp, channel, cq, srq, datagrams, ah, check.Must(e.pd.Register(make([]byte, 100), 0))}
+	objects := []io.Closer{e.context, e.pd, e.cq, e.qp, channel, cq, srq, datagrams, check.Must(e.pd.Register(make([]byte, 100), 0))}
+	if ah, err := e.pd.CreateAH(check.Must(e.context.PathTo(local, local))); !errors.Is(err, errors.ErrUnsupported) { // Soft-RoCE on 5.10
+		objects = append(objects, check.Must(ah, err))
+	}
 	if e.context.Attr().MaxMW > 0 {
 		window := check.Must(e.pd.AllocMW(uverbs.MWType2))
 		check.Must(e.qp.PostBind(window, uverbs.Bind{Flags: work.Signaled, Range: e.mr.Local(0, 8), Access: uverbs.RemoteRead}))

@@ -55,10 +55,10 @@ type Position struct {
 }
 
 var (
-	// ErrNoData, from Format.Locate, passes over a packet without counting it.
+	// ErrNoData from Format.Locate passes over a packet without counting it.
 	ErrNoData = errors.New("the packet has no data")
 
-	// ErrEnd, from Format.Locate, says that the sender has ended its stream.
+	// ErrEnd from Format.Locate says that the sender has ended its stream.
 	ErrEnd = errors.New("the stream has ended")
 
 	// ErrTimeUnknown is matched by the error of a Run that stopped rather than

@@ -21,6 +21,8 @@ import (
 func TestSilentDiallerHoldsNobodyUp(t *testing.T) {
 	ctx, s := ringtest.Context(t), newStation(t, onDeviceB(), small, Config{})
 	a, _ := testenv.Devices()
+	// With a cold neighbour cache, the id below could wait out its whole timeout.
+	check.OK(t, check.Must(rdmacm.Resolve(ctx, s.Addr().String(), rdmacm.Config{Source: a.IPv4})).Close())
 	channel := rdmacm.NewChannel()
 	ringtest.CloseLater(t, channel)
 	id := check.Must(channel.NewID(rdmacm.TCP))

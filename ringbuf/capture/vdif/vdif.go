@@ -27,7 +27,7 @@ type Stream struct {
 }
 
 func (s Stream) check(packetSize, prefix int) error {
-	problem := ""
+	var problem string
 	frameSize := packetSize - prefix
 	switch threads := slices.Sorted(slices.Values(s.Threads)); {
 	case len(threads) == 0 || threads[0] < 0 || threads[len(threads)-1] > maxThread:

@@ -1,5 +1,5 @@
 // Bench measures each layer of goverbs beside its peers, and writes the tables
-// and charts of docs/performance.md, and the README's figures. Run it from its
+// and charts of docs/reference/performance.md, and the README's figures. Run it from its
 // folder, on a quiet machine.
 package main
 
@@ -21,7 +21,7 @@ func main() {
 	rounds := flag.Int("rounds", 5, "how often each contender is measured in the guest; natively, three times as often")
 	only := flag.String("only", "", "run only the suites that match this `regexp`, and take the rest from the last run")
 	raw := flag.String("raw", "../bin/bench", "the `folder` that keeps each suite's output")
-	docs := flag.String("docs", "../docs", "the `folder` of performance.md; empty to only print")
+	docs := flag.String("docs", "../docs/reference", "the `folder` of performance.md; empty to only print")
 	flag.Parse()
 	wanted, err := regexp.Compile(*only)
 	if err != nil || *rounds < 1 || flag.NArg() > 0 {

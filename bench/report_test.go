@@ -68,8 +68,8 @@ func TestFigure(t *testing.T) {
 }
 
 func TestEverySectionIsWrittenToItsPage(t *testing.T) {
-	docs := filepath.Join(t.TempDir(), "docs")
-	check.OK(t, os.Mkdir(docs, 0o700))
+	docs := filepath.Join(t.TempDir(), "docs", "reference")
+	check.OK(t, os.MkdirAll(docs, 0o700))
 	suiteNames := map[string]bool{"": true}
 	for _, s := range suites {
 		suiteNames[s.name] = true
@@ -82,7 +82,7 @@ func TestEverySectionIsWrittenToItsPage(t *testing.T) {
 				t.Errorf("the row %q names an unknown suite", r.work)
 			}
 		}
-		check.OK(t, os.WriteFile(s.file(docs), check.Must(os.ReadFile(s.file("../docs"))), 0o600))
+		check.OK(t, os.WriteFile(s.file(docs), check.Must(os.ReadFile(s.file("../docs/reference"))), 0o600))
 		check.OK(t, s.write(docs, results))
 		if page := string(check.Must(os.ReadFile(s.file(docs)))); !strings.Contains(page, s.table(results)) {
 			t.Errorf("%s lacks the table of section %s", s.file(docs), s.name)

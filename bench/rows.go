@@ -38,7 +38,7 @@ var sections = []section{
 	{name: "emulated", heads: besidePeers, chart: "Emulated, on Soft-RoCE: times as fast as the peer", rows: slices.Concat(verbsRows, rpcRows, rpcStreamRows, transferRows, bulkRows)},
 	{name: "tails", heads: besidePeers, rows: tailRows},
 	{name: "growth", heads: [3]string{"Work", "At ten times", "Before"}, rows: growthRows},
-	{name: "headlines", page: "../README.md", heads: besidePeers, rows: headlineRows, brief: true},
+	{name: "headlines", page: "../../README.md", heads: besidePeers, rows: headlineRows, brief: true},
 }
 
 // headlineRows are the README's.

@@ -1,6 +1,6 @@
 package rpc
 
-// The path of a small call; docs/rpc-engine.md has the rest.
+// The path of a small call; docs/internals/rpc-engine.md has the rest.
 //
 //  1. The caller packs a Request into its connection's output (clientconn.go).
 //  2. A flush hands the output to the link (output.go).

@@ -14,6 +14,6 @@
 // the handler never saw the call; otherwise it may have run. No call is ever
 // run twice.
 //
-// No transport authenticates or encrypts. docs/rpc.md is the manual, and
-// docs/rpc-protocol.md specifies the wire format.
+// No transport authenticates or encrypts. docs/guides/rpc.md is the manual, and
+// docs/wire/rpc-protocol.md specifies the wire format.
 package rpc

@@ -222,7 +222,7 @@ func FuzzClient(f *testing.F) {
 	})
 }
 
-// TestWireFormat holds the bytes of version 2, as docs/rpc-protocol.md has them.
+// TestWireFormat holds the bytes of version 2, as docs/wire/rpc-protocol.md has them.
 func TestWireFormat(t *testing.T) {
 	s := overTCP.StrictServer(t)
 	exchange := func(send string, want string) {

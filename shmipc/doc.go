@@ -11,5 +11,5 @@
 // survivors reclaim what it held. Processes that share a segment can read and
 // overwrite all of it, so share one only among those that trust each other.
 //
-// docs/shmipc-layout.md gives the layout and the ordering rules.
+// docs/wire/shmipc-layout.md gives the layout and the ordering rules.
 package shmipc

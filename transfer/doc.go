@@ -11,5 +11,5 @@
 // failure of some. Control traffic goes by package rpc, over TCP.
 //
 // Everything but a Batch is safe for concurrent use. The manual is
-// docs/transfer.md.
+// docs/guides/transfer.md.
 package transfer

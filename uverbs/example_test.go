@@ -57,7 +57,7 @@ func TestTutorial(t *testing.T) {
 
 	words := func(text string) string { return strings.Join(strings.Fields(text), " ") }
 	source := words(string(must(os.ReadFile(folder + "/main.go"))))
-	blocks := strings.Split(string(must(os.ReadFile("../docs/uverbs-tutorial.md"))), "```go")[1:]
+	blocks := strings.Split(string(must(os.ReadFile("../docs/tutorials/uverbs-tutorial.md"))), "```go")[1:]
 	for _, block := range blocks {
 		if code, _, _ := strings.Cut(block, "```"); !strings.Contains(source, words(code)) {
 			t.Errorf("the program lacks this code of the tutorial:%s", code)

@@ -12,7 +12,7 @@ import (
 	"github.com/goverbs/goverbs/testenv"
 )
 
-// The root folder holds what docs/containers.md asks for, and nothing else.
+// The root folder holds what docs/guides/containers.md asks for, and nothing else.
 func TestRunsUnprivilegedInAnEmptyRoot(t *testing.T) {
 	if os.Geteuid() != 0 {
 		t.Skip("only root can make device nodes")

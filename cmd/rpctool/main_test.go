@@ -106,12 +106,12 @@ func TestEveryCommandHasHelp(t *testing.T) {
 // Every command is on rpctool's page, and every example, there, on other pages
 // and in the help, has only commands and flags that exist.
 func TestDocsAndExamplesAgreeWithTheCommands(t *testing.T) {
-	reference, err := os.ReadFile("../../docs/rpctool.md")
+	reference, err := os.ReadFile("../../docs/reference/rpctool.md")
 	if err != nil {
 		t.Fatal(err)
 	}
 	var examples strings.Builder
-	pages, _ := filepath.Glob("../../docs/*.md")
+	pages, _ := filepath.Glob("../../docs/*/*.md")
 	for _, page := range append(pages, "../../README.md") {
 		text, err := os.ReadFile(page)
 		if err != nil {
@@ -131,7 +131,7 @@ func TestDocsAndExamplesAgreeWithTheCommands(t *testing.T) {
 		queue = append(slices.Clip(queue), cmd.Commands()...)
 		examples.WriteString("\n" + cmd.Example + "\n")
 		if name := strings.TrimPrefix(cmd.CommandPath(), "rpctool "); !strings.Contains(string(reference), "`"+name) {
-			t.Errorf("docs/rpctool.md lacks %s", name)
+			t.Errorf("docs/reference/rpctool.md lacks %s", name)
 		}
 	}
 	shellWord := regexp.MustCompile(`"[^"]*"|\S+`)

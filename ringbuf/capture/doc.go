@@ -8,7 +8,7 @@
 // arrives in order is copied.
 //
 // [Send] is the matching sender; the wire formats that a C program or an FPGA
-// needs are in docs/ringbuf-senders.md.
+// needs are in docs/wire/ringbuf-senders.md.
 //
 // Warnings, such as loss or a refused sender, go to [log/slog.Default].
 package capture

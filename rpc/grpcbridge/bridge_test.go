@@ -84,7 +84,7 @@ func TestLostServerAndWaitForReady(t *testing.T) {
 	check.Must(client.Call(t.Context(), testpb.TestService_UnaryCall_FullMethodName, nil, nil))
 }
 
-// A plain rpc client sees the mapping that docs/grpc.md specifies.
+// A plain rpc client sees the mapping that docs/guides/grpc.md specifies.
 func TestVersion1OnTheWire(t *testing.T) {
 	_, url := serve(t, service{unary: func(ctx context.Context, in *request) (*reply, error) {
 		md, _ := metadata.FromIncomingContext(ctx)

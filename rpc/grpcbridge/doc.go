@@ -6,5 +6,5 @@
 // codes and details, metadata, deadlines, interceptors and stats handlers work
 // as in gRPC. Both ends must use the bridge: the wire protocol is not HTTP/2.
 //
-// For TLS, run gRPC itself over package rdmacm/stream. docs/grpc.md is the manual.
+// For TLS, run gRPC itself over package rdmacm/stream. docs/guides/grpc.md is the manual.
 package grpcbridge

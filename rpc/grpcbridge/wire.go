@@ -1,6 +1,6 @@
 package grpcbridge
 
-// How gRPC's metadata and status map to a call; docs/grpc.md specifies it.
+// How gRPC's metadata and status map to a call; docs/guides/grpc.md specifies it.
 
 import (
 	"errors"

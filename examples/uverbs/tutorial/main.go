@@ -1,4 +1,4 @@
-// Tutorial is the program of docs/uverbs-tutorial.md. The owner offers some
+// Tutorial is the program of docs/tutorials/uverbs-tutorial.md. The owner offers some
 // memory, and a visitor reads and writes it.
 //
 //	tutorial own 192.0.2.2:18700

@@ -88,7 +88,7 @@ func (lib library) typeCheck(code string) (faults []string) {
 
 func pages(t *testing.T) map[string]string {
 	t.Helper()
-	paths, err := filepath.Glob(top + "/docs/*.md")
+	paths, err := filepath.Glob(top + "/docs/*/*.md")
 	check.OK(t, err)
 	readme, err := filepath.Glob(top + "/*.md")
 	check.OK(t, err)
@@ -128,8 +128,8 @@ func TestCodeInDocsCompiles(t *testing.T) {
 func TestDocsShowTheTestedConsumer(t *testing.T) {
 	code, err := os.ReadFile("testdata/consumer/echo_test.go")
 	check.OK(t, err)
-	if !strings.Contains(pages(t)[top+"/docs/testing.md"], string(code)) {
-		t.Error("the example in docs/testing.md differs from testdata/consumer/echo_test.go")
+	if !strings.Contains(pages(t)[top+"/docs/guides/testing.md"], string(code)) {
+		t.Error("the example in docs/guides/testing.md differs from testdata/consumer/echo_test.go")
 	}
 }
 

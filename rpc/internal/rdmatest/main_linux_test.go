@@ -237,7 +237,7 @@ func TestExample(t *testing.T) {
 
 func TestTutorial(t *testing.T) {
 	source := string(check.Must(os.ReadFile("../../../examples/greeter/main.go")))
-	page := string(check.Must(os.ReadFile("../../../docs/rpc-tutorial.md")))
+	page := string(check.Must(os.ReadFile("../../../docs/tutorials/rpc-tutorial.md")))
 	for _, block := range strings.Split(page, "```go\n")[1:] {
 		if code, _, _ := strings.Cut(block, "```"); !strings.Contains(source, code) {
 			t.Errorf("the example lacks this code of the tutorial:\n%s", code)

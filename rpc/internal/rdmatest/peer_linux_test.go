@@ -1,6 +1,6 @@
 package rdmatest
 
-// Tests with a raw verbs client that is written from docs/rpc-protocol.md, and
+// Tests with a raw verbs client that is written from docs/wire/rpc-protocol.md, and
 // misbehaves towards a server of the test's own.
 
 import (

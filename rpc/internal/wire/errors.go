@@ -1,4 +1,4 @@
-// Package wire is the protocol of package rpc, as docs/rpc-protocol.md specifies
+// Package wire is the protocol of package rpc, as docs/wire/rpc-protocol.md specifies
 // it: the hello, frames, credits and windows. It does no I/O.
 package wire
 

@@ -163,7 +163,7 @@ func FuzzMetadata(f *testing.F) {
 	})
 }
 
-// TestChecksum follows docs/rpc-protocol.md step by step.
+// TestChecksum follows docs/wire/rpc-protocol.md step by step.
 func TestChecksum(t *testing.T) {
 	data := []byte(strings.Repeat("0123456789abcdefg", 5))
 	for n := range data {

@@ -1,4 +1,4 @@
-// Package wire holds the formats of package multiqp, as docs/multiqp.md gives
+// Package wire holds the formats of package multiqp, as docs/guides/multiqp.md gives
 // them. Everything that it reads is checked.
 package wire
 

@@ -11,6 +11,7 @@ var suites = []suite{
 	{name: "shmipc-one-core", pkg: "shmipc", pattern: "RoundTrip/shmipc|RoundTrip/socket", flags: []string{"-benchtime", "200ms", "-exec", "taskset -c 0"}},
 	{name: "shmipc-idle", pkg: "shmipc", pattern: "Idle", flags: once},
 	{name: "rpc-layer", pkg: "rpc", pattern: "Layer|Reply", flags: []string{"-benchtime", "200ms", "-cpu", "1"}},
+	{name: "rpc-mlx5", pkg: "rpc", pattern: "WholeCall", flags: []string{"-benchtime", "100000x", "-cpu", "1"}},
 	{name: "rpc-shm", pkg: "rpc", pattern: "Shm", flags: []string{"-benchtime", "200ms"}},
 	{name: "grpcbridge", pkg: "rpc/grpcbridge", pattern: "Stub", flags: []string{"-benchtime", "200ms"}},
 	{name: "ucx", pkg: "bench/ucx", pattern: ".", flags: once},
@@ -81,7 +82,15 @@ func mlx5Rows(batch string) []row {
 	}
 }
 
+func wholeCallRow(work, name string) row {
+	return cost("A 64 B call on the mlx5 stand-in, both ends, "+work, series{"rpc-mlx5", "WholeCall/" + name, "ns/call"},
+		"libmlx5's posts and polls", series{"rpc-mlx5", "WholeCall/libmlx5", "ns/msg"}, "ns")
+}
+
 var nativeRPCRows = []row{
+	wholeCallRow("depth 1", "default/depth=1"),
+	wholeCallRow("depth 1, `Borrowed`", "borrowed/depth=1"),
+	wholeCallRow("depth 32", "default/depth=32"),
 	rate("RPC layer alone, 32 B, depth 256, one core", callRate("rpc-layer", "Layer/default/depth=256"), "`Borrowed`", callRate("rpc-layer", "Layer/borrowed/depth=256"), "calls/s"),
 	rate("RPC layer alone, depth 32", callRate("rpc-layer", "Layer/default/depth=32"), "`Borrowed`", callRate("rpc-layer", "Layer/borrowed/depth=32"), "calls/s"),
 	cost("RPC layer alone, 1 MiB reply from a `Region`", nanoseconds("rpc-layer", "Reply/region/1024KiB"), "copied", nanoseconds("rpc-layer", "Reply/copied/1024KiB"), "ns"),

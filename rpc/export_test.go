@@ -1,8 +1,19 @@
 package rpc
 
-import "github.com/goverbs/goverbs/rpc/internal/link/mem"
+import (
+	"testing"
+
+	"github.com/goverbs/goverbs/rpc/internal/link"
+	"github.com/goverbs/goverbs/rpc/internal/link/mem"
+)
 
 func init() { networks["mem"] = mem.Network{} }
+
+// AddNetwork adds a URL scheme until the test ends.
+func AddNetwork(tb testing.TB, scheme string, network link.Network) {
+	networks[scheme] = network
+	tb.Cleanup(func() { delete(networks, scheme) })
+}
 
 // ExposedChunks counts the Offers and Rooms that a client has outstanding.
 func ExposedChunks(c *Client) (n int) {

@@ -28,6 +28,11 @@ func Cause(conn *rdmacm.Conn, done *work.Completion) error {
 	if conn != nil {
 		ended = conn.Err()
 	}
+	return Explain(ended, done)
+}
+
+// Explain is Cause for a failed completion, given why its connection has ended, if it has.
+func Explain(ended error, done *work.Completion) error {
 	switch {
 	case ended == nil && done.Status == work.Flushed:
 		return fmt.Errorf("the device stopped the queue pair, after an error in either end's requests or in the device: %w", done.Err())

@@ -41,6 +41,8 @@ type Config struct {
 	// Asleep makes the card ignore its doorbells, for a test that writes the
 	// CQEs with CompleteAhead.
 	Asleep bool
+	// Stepped makes the card work only within [Card.Step].
+	Stepped bool
 	// Intercept sees each command first. It may change it, or fail it.
 	Intercept func(*ioctl.Command) error
 }
@@ -103,7 +105,7 @@ func Attach(tb testing.TB, config Config) *Card {
 	detach := ioctl.Attach(ioctl.StandIn{Name: c.Name, Driver: abi.DriverMLX5, Open: c.open})
 	var stop atomic.Bool
 	var running sync.WaitGroup
-	if !config.Asleep {
+	if !config.Asleep && !config.Stepped {
 		running.Go(func() { c.run(&stop) })
 	}
 	tb.Cleanup(func() {
@@ -153,6 +155,19 @@ func (c *Card) run(stop *atomic.Bool) {
 		}
 	}
 }
+
+// Step is the turn of a card that is Stepped. It returns how long that took, which
+// a benchmark leaves out of its own time.
+func (c *Card) Step() time.Duration {
+	start := time.Since(epoch)
+	c.mu.Lock()
+	c.step()
+	c.mu.Unlock()
+	return time.Since(epoch) - start
+}
+
+// epoch spares Step the wall clock, which time.Now would read too.
+var epoch = time.Now()
 
 // step does all that the card can do now, and reports whether there was any.
 func (c *Card) step() (worked bool) {

@@ -30,11 +30,11 @@ func ReportRounds(b *testing.B, rounds []float64) {
 	b.ReportMetric(rounds[len(rounds)*999/1000], "p99.9-ns")
 }
 
-// Benchmark measures a program that takes the batch size and the number of
+// Benchmark measures a program that takes a size and the number of
 // rounds, and prints each round's nanoseconds per message.
-func (o Oracle) Benchmark(b *testing.B, program string, batch int) {
+func (o Oracle) Benchmark(b *testing.B, program string, size int) {
 	var rounds []float64
-	for text := range strings.FieldsSeq(o.Run(b, "quiet", program, strconv.Itoa(batch), strconv.Itoa(Rounds(b)))) {
+	for text := range strings.FieldsSeq(o.Run(b, "quiet", program, strconv.Itoa(size), strconv.Itoa(Rounds(b)))) {
 		round, err := strconv.ParseFloat(text, 64)
 		if err != nil {
 			b.Fatal(err)

@@ -5,6 +5,8 @@ package rdma
 import (
 	"errors"
 	"fmt"
+	"io"
+	"net/netip"
 	"sync"
 
 	"golang.org/x/sys/unix"
@@ -17,9 +19,34 @@ import (
 	"github.com/goverbs/goverbs/uverbs"
 )
 
+// A Connection is what a link needs of an [rdmacm.Conn].
+type Connection interface {
+	Context() *uverbs.Context
+	Hold() io.Closer
+	Attach(*uverbs.QP) error
+	LocalAddr() netip.AddrPort
+	RemoteAddr() netip.AddrPort
+	MTU() uverbs.MTU
+	TOS() uint8
+	AfterEnd(func())
+	Err() error
+	Close() error
+}
+
+// Open makes a link whose queue pair the caller connects, for measuring on a
+// device that has no connection manager. Call agree with the peer's hello.
+func Open(cm Connection, settings link.Settings, client bool, hello *wire.Hello, counters *link.Counters) (l link.Link, agree func(wire.Hello), err error) {
+	h := &hub{Sharing: settings.Sharing, client: client}
+	c, err := h.open(cm, hello, counters)
+	if err != nil {
+		return nil, nil, err
+	}
+	return c, c.agree, nil
+}
+
 // A conn is a [link.Link]. Its lock comes after the sink's.
 type conn struct {
-	cm       *rdmacm.Conn
+	cm       Connection
 	counters *link.Counters
 	domain   *domain
 	poller   *poller
@@ -41,7 +68,7 @@ type conn struct {
 }
 
 // open gives a resolved connection its queue pair, and adds its part to hello.
-func (h *hub) open(cm *rdmacm.Conn, hello *wire.Hello, counters *link.Counters) (*conn, error) {
+func (h *hub) open(cm Connection, hello *wire.Hello, counters *link.Counters) (*conn, error) {
 	c := &conn{cm: cm, counters: counters, tuning: cm.Context().Tuning()}
 	if err := c.open(h); err != nil {
 		return nil, errors.Join(explainShortage(err), c.free())

@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/internal/fabric/budget"
-	"github.com/goverbs/goverbs/rdmacm"
 	"github.com/goverbs/goverbs/rpc/internal/pool"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -50,7 +49,7 @@ type elasticPool struct {
 	refused  time.Time
 }
 
-func (h *hub) holdDomain(cm *rdmacm.Conn) (*domain, error) {
+func (h *hub) holdDomain(cm Connection) (*domain, error) {
 	key := domainKey{device: cm.Context()}
 	if h.client {
 		key.server = cm.RemoteAddr()

@@ -186,7 +186,7 @@ func (c *conn) complete(done *work.Completion) {
 	}
 	switch {
 	case done.Status != work.Success:
-		c.fail(flush.Cause(c.cm, done))
+		c.fail(flush.Explain(c.cm.Err(), done))
 	case done.Op == work.OpRecvWriteImm:
 		c.fail(wire.Violation("a Write with immediate data"))
 	case block != nil:

@@ -1,16 +1,6 @@
 /* bench BATCH ROUNDS: prints each round's nanoseconds per message. */
 #include "bench.h"
 
-#include <time.h>
-
-static double now(void)
-{
-	struct timespec t;
-
-	clock_gettime(CLOCK_MONOTONIC, &t);
-	return t.tv_sec * 1e9 + t.tv_nsec;
-}
-
 int main(int argc, char **argv)
 {
 	CHECK(argc == 3);

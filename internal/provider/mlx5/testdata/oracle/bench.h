@@ -8,6 +8,7 @@
 #include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <time.h>
 
 #include <infiniband/mlx5dv.h>	/* for constants only */
 #include <infiniband/verbs.h>
@@ -26,24 +27,46 @@ static struct ibv_qp *qp;
 static struct ibv_send_wr requests[MAX_BATCH];
 static struct ibv_wc completions[MAX_BATCH];
 
+static inline double now(void)
+{
+	struct timespec t;
+
+	clock_gettime(CLOCK_MONOTONIC, &t);
+	return t.tv_sec * 1e9 + t.tv_nsec;
+}
+
+static struct ibv_pd *open_pd(void)
+{
+	struct ibv_device **list;
+	struct ibv_context *ctx;
+	struct ibv_pd *pd;
+
+	CHECK(PRELOADED(fake_qp));
+	CHECK((list = ibv_get_device_list(NULL)) && list[0] && (ctx = ibv_open_device(list[0])));
+	CHECK(pd = ibv_alloc_pd(ctx));
+	return pd;
+}
+
+/* Makes cq, and qp ready to send. srq may be NULL. */
+static void create_queues(struct ibv_pd *pd, int entries, struct ibv_srq *srq, uint32_t max_inline)
+{
+	CHECK(cq = ibv_create_cq(pd->context, entries, NULL, NULL, 0));
+	CHECK(qp = ibv_create_qp(pd, &(struct ibv_qp_init_attr){ .send_cq = cq, .recv_cq = cq,
+		.srq = srq, .cap = { 32, 1, 1, 1, max_inline }, .qp_type = IBV_QPT_RC }));
+	for (int s = IBV_QPS_INIT; s <= IBV_QPS_RTS; s++)
+		CHECK(!ibv_modify_qp(qp, &(struct ibv_qp_attr){ .qp_state = s }, IBV_QP_STATE));
+}
+
 static void set_up(int batch)
 {
 	static char payload[64];
 	static struct ibv_sge sge;
-	struct ibv_device **list;
-	struct ibv_context *ctx;
-	struct ibv_pd *pd;
+	struct ibv_pd *pd = open_pd();
 	struct ibv_mr *mr;
 
-	CHECK(PRELOADED(fake_qp));
 	CHECK(batch >= 1 && batch <= MAX_BATCH && ROUND_SIZE % batch == 0);
-	CHECK((list = ibv_get_device_list(NULL)) && list[0] && (ctx = ibv_open_device(list[0])));
-	CHECK((pd = ibv_alloc_pd(ctx)) && (mr = ibv_reg_mr(pd, payload, 64, 0)));
-	CHECK(cq = ibv_create_cq(ctx, ROUND_SIZE, NULL, NULL, 0));
-	CHECK(qp = ibv_create_qp(pd, &(struct ibv_qp_init_attr){ .send_cq = cq,
-		.recv_cq = cq, .cap = { 32, 1, 1, 1, 0 }, .qp_type = IBV_QPT_RC }));
-	for (int s = IBV_QPS_INIT; s <= IBV_QPS_RTS; s++)
-		CHECK(!ibv_modify_qp(qp, &(struct ibv_qp_attr){ .qp_state = s }, IBV_QP_STATE));
+	CHECK(mr = ibv_reg_mr(pd, payload, 64, 0));
+	create_queues(pd, ROUND_SIZE, NULL, 0);
 	sge = (struct ibv_sge){ (uintptr_t)payload, 64, mr->lkey };
 	for (int i = 0; i < batch; i++)
 		requests[i] = (struct ibv_send_wr){ .wr_id = i + 1, .sg_list = &sge, .num_sge = 1,

@@ -26,7 +26,7 @@ func TestDevicesAgreesWithIbvDevinfo(t *testing.T) {
 			t.Errorf("ibv_devinfo doesn't say %q", want)
 		}
 	}
-	want := inventory.GID{Index: a.GIDIndex(t, a.IPv4), GID: uverbs.GIDOf(a.IPv4), Type: uverbs.RoCEv2.String(), Netdev: a.Netdev}
+	want := inventory.GID{Index: a.GIDIndex(t, a.IPv4), GID: uverbs.GIDOf(a.IPv4), Type: uverbs.RoCEv2.String(), Netdev: a.Netdev, MTU: d.Ports[0].MTU}
 	if !slices.Contains(d.Ports[0].GIDs, want) {
 		t.Errorf("%+v is missing from %+v", want, d.Ports[0].GIDs)
 	}

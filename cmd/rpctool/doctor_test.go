@@ -33,7 +33,7 @@ func TestDoctorHoldsTheConfigAgainstMemlock(t *testing.T) {
 	}{
 		{64, 8192, doctor.OK, "8 MiB holds the RPC pools of 1 MiB"},
 		{4096, 8192, doctor.Warning, "8 MiB, and the RPC pools may grow to 32.5 MiB"},
-		{64, 1 << 20, doctor.Failure, "4 MiB, and one RPC connection needs 7 MiB"},
+		{64, 1 << 20, doctor.Failure, "16 KiB, and one RPC connection needs 20 KiB"},
 	} {
 		pools := fmt.Sprintf(`{"metadata_memory_pool_capacity": %d, "metadata_memory_pool_element_size_byte": %d, "data_memory_pool_capacity": 64}`, c.blocks, c.size)
 		command := tool(t, "doctor", "--json", "--config", "/dev/stdin")
@@ -42,7 +42,7 @@ func TestDoctorHoldsTheConfigAgainstMemlock(t *testing.T) {
 		command.NonRoot, command.Memlock = true, 8<<20
 		status := 0
 		if c.level == doctor.Failure {
-			command.Memlock, status = 4<<20, 1
+			command.Memlock, status = 16<<10, 1
 		}
 		r := testenv.Start(t, command).Wait()
 		if r.Status != status || !slices.ContainsFunc(decode[doctor.Report](t, r.Stdout).Findings, func(f doctor.Finding) bool {

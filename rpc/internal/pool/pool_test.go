@@ -66,7 +66,8 @@ func TestSemaphoreKeepsItsReserveForThoseWhoHoldNothing(t *testing.T) {
 	s := Semaphore{Limit: 10, Reserve: 4}
 	granted := make(chan string, 4)
 	holder := func(name string) *Holder { return &Holder{Granted: func() { granted <- name }} }
-	greedy, modest, late := holder("greedy"), holder("modest"), holder("late")
+	greedy, modest := holder("greedy"), holder("modest")
+	late := holder("late")
 	if !s.Acquire(greedy, 6) || s.Acquire(greedy, 1) || !s.Acquire(modest, 4) || s.Acquire(late, 3) || !s.Contended() {
 		t.Fatal("the reserve went to the wrong holders")
 	}

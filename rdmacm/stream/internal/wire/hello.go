@@ -1,5 +1,5 @@
 // Package wire is the stream protocol without the device: the handshake, the
-// messages and the flow control. docs/guides/stream.md specifies them.
+// messages and the flow control. docs/wire/stream-protocol.md specifies them.
 package wire
 
 import (

@@ -1,5 +1,5 @@
-// Package wire holds the formats of package multiqp, as docs/guides/multiqp.md gives
-// them. Everything that it reads is checked.
+// Package wire holds the formats of package multiqp, as
+// docs/wire/multiqp-protocol.md gives them. Everything that it reads is checked.
 package wire
 
 import (

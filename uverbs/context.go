@@ -148,14 +148,14 @@ func (c *Context) listen() (err error) {
 	if c.device.standIn == nil {
 		// Without inotify the device works all the same, and only its removal
 		// has to wait for Close.
-		c.unwatch, _ = nodewatch.Watch(c.device.Node, func() { c.removed(ErrDeviceRemoved) })
+		c.unwatch, _ = nodewatch.Watch(c.device.Node, c.events.finish)
 	}
 	return nil
 }
 
 // removed lets go of the kernel's objects, which the removal is waiting for.
-func (c *Context) removed(cause error) {
-	_ = c.life.end(cause) // there is nobody to tell, and nothing to do about it
+func (c *Context) removed() {
+	_ = c.life.end(errDeviceFatal) // there is nobody to tell, and nothing to do about it
 }
 
 func (c *Context) release(cause error) error {

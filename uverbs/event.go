@@ -1,11 +1,14 @@
 package uverbs
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"net"
 	"sync"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/goverbs/goverbs/internal/kernel/abi"
 	"github.com/goverbs/goverbs/internal/wait/park"
@@ -90,32 +93,46 @@ type eventPump struct {
 	queue chan Event
 	done  chan struct{}
 	cause error // set before queue is closed
+	// finish says that the device is gone. The events that came before are still read.
+	finish context.CancelFunc
 
 	mu       sync.Mutex
 	lastID   uint64
 	subjects map[uint64]Event // by user handle; those are never reused
 }
 
-func startEventPump(fd int, removed func(cause error)) (*eventPump, error) {
+func startEventPump(fd int, removed func()) (*eventPump, error) {
 	file, err := park.New(fd, "uverbs-events")
 	if err != nil {
 		return nil, err
 	}
 	p := &eventPump{file: file, queue: make(chan Event, maxQueuedEvents), done: make(chan struct{}), subjects: map[uint64]Event{}}
+	present, finish := context.WithCancel(context.Background())
+	p.finish = finish
 	go func() {
-		err := p.run()
+		err := p.run(present)
 		close(p.done)
-		if !errors.Is(err, net.ErrClosed) { // a fatal event, or EIO from a driver that disassociates
-			removed(errDeviceFatal)
+		if !errors.Is(err, net.ErrClosed) { // finish, a fatal event, or EIO from a driver that disassociates
+			removed()
 		}
 	}()
 	return p, nil
 }
 
-func (p *eventPump) run() error {
+// read waits for an event only while the device is present.
+func (p *eventPump) read(present context.Context, event []byte) (n int, err error) {
+	n, err = p.file.Read(present, event)
+	if !errors.Is(err, context.Canceled) {
+		return n, err
+	}
+	closed := p.file.Control(func(fd uintptr) { n, err = unix.Read(int(fd), event) })
+	return n, cmp.Or(closed, err)
+}
+
+func (p *eventPump) run(present context.Context) error {
 	var raw abi.AsyncEventDesc
 	for {
-		if n, err := p.file.Read(context.Background(), abi.Bytes(&raw)); err != nil {
+		if n, err := p.read(present, abi.Bytes(&raw)); err != nil {
 			return err
 		} else if n == 0 {
 			return ErrDeviceRemoved

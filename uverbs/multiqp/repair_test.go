@@ -214,7 +214,7 @@ func TestASlowProbeEndsAtTheTimeout(t *testing.T) {
 		t.Skip("it waits for a timeout")
 	}
 	a, b := testenv.Devices()
-	b.SetWireMTU(t, 1500)
+	testenv.Impair(t, testenv.Faults{LossPercent: 100}, b)
 	config := Config{QPs: 1, ACKTimeout: time.Hour}
 	l := listen(t, config)
 	accepted := background(func() error {

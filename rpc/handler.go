@@ -54,8 +54,9 @@ func (r *Request) ReplyBuffer(size int) []byte {
 //	return req.ReplySlices(header, page1, page2), nil
 //
 // They are not joined first, so those that lie in a [Region] are not copied. The
-// result is only a stand-in. On a server with interceptors, which may want to
-// read the reply, it is a joined copy.
+// result is only a stand-in, and the call fails if the handler adds to it or returns
+// other bytes. On a server with interceptors, which may want to read the reply,
+// it is a joined copy.
 func (r *Request) ReplySlices(slices ...[]byte) []byte {
 	v := r.invocation
 	if v == nil || v.origin.intercepted {

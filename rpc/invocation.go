@@ -101,7 +101,10 @@ func (call *serverCall) run(c *serverConn) {
 func (call *serverCall) setAnswer(reply []byte, err error, maxReply int) {
 	v := call.invocation
 	call.reply, call.size = reply, len(reply)
-	if v.extra != nil && len(reply) == 0 && call.stream == nil {
+	if v.extra != nil && len(v.extra.slices) > 0 && call.stream == nil {
+		if len(reply) > 0 && err == nil {
+			err = Errorf(Internal, "the handler called ReplySlices, and then returned another reply")
+		}
 		call.slices = append(call.slices[:0], v.extra.slices...)
 		for _, part := range call.slices {
 			call.size += len(part)

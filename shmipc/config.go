@@ -31,6 +31,7 @@ type Config struct {
 	// Dir holds the segment's file: /dev/shm by default. Use a tmpfs.
 	Dir string
 	// Mode gives a new segment's permissions, whatever the umask: 0600 by default.
+	// Only with one that admits others does a server join another user's segment.
 	Mode fs.FileMode
 	// MustExist refuses to create the segment. It suits clients of a server
 	// that chooses the Geometry.

@@ -170,6 +170,18 @@ func (f segmentFile) adopt(cfg Config) (layout, error) {
 	return l, err
 }
 
+// checkCreator keeps a server that means to be private out of a segment whose
+// name another user took first, and who could read every call.
+func (f segmentFile) checkCreator(mode fs.FileMode) error {
+	st, err := f.stat()
+	trusted := st.Uid == 0 || int(st.Uid) == os.Geteuid()
+	if err != nil || trusted || mode&0o077 != 0 {
+		return err
+	}
+	return fmt.Errorf("user %d made the segment, and could read every call; to serve there, set a Config.Mode that admits other users: %w",
+		st.Uid, fs.ErrPermission)
+}
+
 // format makes an empty segment of a file that nobody else uses.
 func (f segmentFile) format(cfg Config) error {
 	st, err := f.stat()

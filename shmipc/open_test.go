@@ -88,6 +88,21 @@ func TestMode(t *testing.T) {
 	}
 }
 
+func TestPrivateServerRefusesAnotherUsersSegment(t *testing.T) {
+	if os.Geteuid() != 0 {
+		t.Skip("giving a file away needs root")
+	}
+	cfg := testConfig(t, small)
+	open := cfg
+	open.Mode = 0o666
+	mustOpen(t, open)
+	check.OK(t, os.Chown(pathOf(cfg), 65534, 65534))
+	private := mustOpen(t, cfg)
+	check.Is(t, private.Register(1, echo), fs.ErrPermission, "user 65534 made the segment")
+	check.OK(t, mustOpen(t, open).Register(1, echo))
+	mustEcho(t, private, 1)
+}
+
 func TestConcurrentOpenersShareOneSegment(t *testing.T) {
 	cfg := testConfig(t, small)
 	for round := range 30 {

@@ -27,6 +27,7 @@ type Handler func(ctx context.Context, in, out []byte) (n int, err error)
 
 // Register serves id with h until Withdraw or Close. It fails with
 // [ErrRegistered] if a live server has the id; a dead one's is free at once.
+// In a segment that another user made, it needs a [Config.Mode] that admits others.
 func (s *Segment) Register(id uint32, h Handler) error {
 	return s.changeRegistry("register", id, func() error { return s.server.register(id, h) })
 }
@@ -60,6 +61,9 @@ func (v *server) register(id uint32, h Handler) error {
 	}
 	if v.service(id) != nil {
 		return ErrRegistered
+	}
+	if err := s.file.checkCreator(s.cfg.Mode); err != nil {
+		return err
 	}
 	if locked, err := s.file.lock(unix.F_WRLCK, serviceLocks+int64(id)); err != nil {
 		return err

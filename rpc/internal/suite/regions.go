@@ -55,6 +55,11 @@ func testRegionReplies(t *testing.T, tr Transport) {
 	}
 	callAll()
 	wantNoCopy(t, s)
+	s.Handle("added", func(_ context.Context, req *rpc.Request) ([]byte, error) {
+		return append(req.ReplySlices(parts...), '!'), nil
+	})
+	_, err = c.Call(Context(t), "added", nil, nil)
+	check.Says(t, err, "ReplySlices")
 	check.OK(t, errors.Join(region.Close(), region.Close()))
 	callAll()
 }

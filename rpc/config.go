@@ -107,7 +107,8 @@ type ServerConfig struct {
 
 // RDMAConfig holds the settings of the rdma:// transport. Queue sizes beyond
 // what the device offers are clamped; [ConnectionInfo] tells what was granted.
-// CMEventTimeout and the two retry settings apply to tcp:// as well.
+// CMEventTimeout and the two retry settings apply to every transport, and Spin
+// to shm:// as well.
 type RDMAConfig struct {
 	// ResolveTimeout bounds one address or route resolution. One that times
 	// out is tried again within the dial's deadline. Default 2 s.

@@ -24,7 +24,8 @@ var ended = func() watcher {
 	return w
 }()
 
-func (r *result) reset() { r.state.Store(nil) }
+// reset needs no atomic store, which is slow: nobody else has the result now.
+func (r *result) reset() { r.state = atomic.Pointer[watcher]{} }
 
 func (r *result) Ready() bool { return r.state.Load() == &ended }
 

@@ -61,6 +61,18 @@ func poll(budget, hold time.Duration, done func() bool) bool {
 	}
 }
 
+func pollYielding(budget time.Duration, done func() bool) bool {
+	for start := time.Since(epoch); ; {
+		runtime.Gosched()
+		if done() {
+			return true
+		}
+		if time.Since(epoch)-start >= budget {
+			return false
+		}
+	}
+}
+
 func round(done func() bool) bool {
 	for range pollsPerRound {
 		if done() {
@@ -81,6 +93,9 @@ type Waiter struct {
 	// Hold, if set, is the time between yields while a processor is left for
 	// other goroutines. It suits a device whose prompt answers are slow.
 	Hold time.Duration
+	// Yields puts a yield between any two polls. It suits a process with one
+	// processor, whose other goroutines can run only then.
+	Yields bool
 
 	misses atomic.Int32 // fruitless spins in a row
 	skips  atomic.Int32 // waits still to sit out
@@ -121,6 +136,9 @@ func (w *Waiter) Until(done func() bool) bool {
 var holders atomic.Int32
 
 func (w *Waiter) poll(budget time.Duration, done func() bool) bool {
+	if w.Yields {
+		return pollYielding(budget, done)
+	}
 	if w.Hold == 0 {
 		return poll(budget, hold, done)
 	}

@@ -63,6 +63,18 @@ func TestHoldNeverKeepsTheLastProcessor(t *testing.T) {
 	}
 }
 
+func TestYieldsLetsOthersRunBetweenTwoPolls(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
+	w := Waiter{Budget: time.Minute, Yields: true}
+	var ran atomic.Bool
+	go ran.Store(true)
+	polls := 0
+	w.Until(func() bool { polls++; return ran.Load() })
+	if polls >= pollsPerRound {
+		t.Errorf("the other goroutine ran only after %d polls", polls)
+	}
+}
+
 func TestWaiterBacksOffAndRecovers(t *testing.T) {
 	w := Waiter{Budget: time.Microsecond}
 	var polls, spins int

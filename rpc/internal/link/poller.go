@@ -91,6 +91,7 @@ func NewPoller(source Source, config PollerConfig) *Poller {
 	p.spinner.Budget, p.spinner.Hold = config.Spin, config.YieldEvery
 	p.look = func() bool { return p.source.Poll() || p.hasDeferred.Load() }
 	p.yields = config.Spin < 0 || runtime.GOMAXPROCS(0) == 1
+	p.spinner.Yields = p.yields
 	p.watchdog.interval = max(minWatchdogInterval, 2*config.Spin)
 	return p
 }

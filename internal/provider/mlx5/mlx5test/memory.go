@@ -3,6 +3,7 @@ package mlx5test
 import (
 	"math/bits"
 	"os"
+	"sync"
 	"sync/atomic"
 	"unsafe"
 
@@ -19,6 +20,9 @@ func memoryAt(address, size uint64) []byte {
 	return unsafe.Slice(*(**byte)(unsafe.Pointer(&address)), size)
 }
 
+// canPopulate reports whether the kernel has MADV_POPULATE_READ, as from 5.14 on.
+var canPopulate = sync.OnceValue(func() bool { return unix.Madvise(nil, unix.MADV_POPULATE_READ) == nil })
+
 // pin fails as ib_umem_get does unless the memory is mapped, and writable if
 // the card is to write it.
 func pin(address, size uint64, write bool) ([]byte, error) {
@@ -28,6 +32,9 @@ func pin(address, size uint64, write bool) ([]byte, error) {
 	advice, offset := uintptr(unix.MADV_POPULATE_READ), address%uint64(os.Getpagesize())
 	if write {
 		advice = unix.MADV_POPULATE_WRITE
+	}
+	if !canPopulate() {
+		advice = unix.MADV_NORMAL // shows only that it is mapped
 	}
 	if _, _, errno := unix.Syscall(unix.SYS_MADVISE, uintptr(address-offset), uintptr(size+offset), advice); errno != 0 {
 		return nil, unix.EFAULT

@@ -8,7 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Destroy removes the ring at key and its header ring, or what a failed
+// Destroy removes the ring at key and its header ring, or what
 // dada_db left of them. Processes still attached keep their memory, and their
 // calls fail with [ErrDestroyed]. If there is no ring the error matches
 // fs.ErrNotExist.
@@ -22,6 +22,11 @@ func Destroy(key Key) error {
 	}
 	if err == nil {
 		err = found.run()
+	}
+	if err == nil || errors.Is(err, fs.ErrNotExist) {
+		if hadGaps, gapErr := removeGapTable(key); hadGaps || gapErr != nil {
+			err = gapErr
+		}
 	}
 	if err != nil {
 		return fmt.Errorf("destroy ring %v: %w", key, err)
@@ -41,7 +46,7 @@ func (c *cleanup) ring(key Key, creator int32) (int32, error) {
 	if err != nil {
 		return 0, err
 	}
-	*c = append(*c, segmentRemover(id), func() error { return removeGapTable(key) })
+	*c = append(*c, segmentRemover(id))
 	for slot := range s.blocks {
 		if id, block, err := findSegment(s.blockKey(slot)); err == nil && block.Cpid == desc.Cpid && block.Segsz == uint64(s.blockSize) {
 			*c = append(*c, segmentRemover(id))

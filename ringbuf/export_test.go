@@ -68,3 +68,14 @@ func InspectSegment(segment []byte) error {
 	s.blockKey(s.blocks - 1)
 	return nil
 }
+
+// DestroyAsDadaDB removes what PSRDADA knows of a ring.
+func DestroyAsDadaDB(key Key) error {
+	var found cleanup
+	for _, k := range []Key{key, key + 1} {
+		if _, err := found.ring(k, 0); err != nil {
+			return err
+		}
+	}
+	return found.run()
+}

@@ -1,6 +1,7 @@
 package ringbuf_test
 
 import (
+	"errors"
 	"fmt"
 	"io/fs"
 	"os"
@@ -53,6 +54,62 @@ func TestGapsBelongToOneBlock(t *testing.T) {
 	if n := objectsOf(t, ring.Key()); n != 0 {
 		t.Errorf("%d objects outlast the ring", n)
 	}
+}
+
+// markBlock publishes a block with a gap.
+func markBlock(t *testing.T, w *ringbuf.Writer) {
+	t.Helper()
+	check.Must(w.Next(t.Context()))
+	check.OK(t, errors.Join(w.MarkGap(gap(1, 2)), w.Commit()))
+}
+
+func wantMarkedBlock(t *testing.T, r *ringbuf.Reader) {
+	t.Helper()
+	check.Must(r.Next(t.Context()))
+	if got := check.Must(r.Gaps()); !slices.Equal(got, []ringbuf.Gap{gap(1, 2)}) {
+		t.Errorf("got the gaps %v", got)
+	}
+	check.OK(t, r.Release())
+}
+
+func TestLastToNeedTheGapTableRemovesIt(t *testing.T) {
+	ring := ringtest.New(t, ringbuf.Config{Readers: 2})
+	bare := objectsOf(t, ring.Key())
+	wantTables := func(want int) {
+		t.Helper()
+		if got := objectsOf(t, ring.Key()) - bare; got != want {
+			t.Fatalf("there are %d gap tables, want %d", got, want)
+		}
+	}
+	w := lockWriter(t, ring)
+	first, second := lockReader(t, ring), lockReader(t, ring)
+	markBlock(t, w)
+	wantMarkedBlock(t, first)
+	wantMarkedBlock(t, second)
+	check.OK(t, w.Close())
+	wantTables(0)
+
+	w = lockWriter(t, ring) // the readers still have the old table attached
+	markBlock(t, w)
+	check.OK(t, w.Close())
+	wantMarkedBlock(t, first)
+	check.OK(t, first.Close())
+	wantTables(1)
+	wantMarkedBlock(t, second)
+	check.OK(t, second.Close())
+	wantTables(0)
+}
+
+func TestDestroyRemovesAGapTableThatDadaDBLeft(t *testing.T) {
+	ring := ringtest.New(t, ringbuf.Config{})
+	markBlock(t, lockWriter(t, ring))
+	check.OK(t, ringbuf.DestroyAsDadaDB(ring.Key()))
+	left := objectsOf(t, ring.Key())
+	check.OK(t, ringbuf.Destroy(ring.Key()))
+	if n := objectsOf(t, ring.Key()); left != 1 || n != 0 {
+		t.Errorf("dada_db left %d objects, and Destroy %d", left, n)
+	}
+	check.Is(t, ringbuf.Destroy(ring.Key()), fs.ErrNotExist)
 }
 
 func TestOnlyTheOwnerHasARingUnlessItIsShared(t *testing.T) {

@@ -262,5 +262,5 @@ func (r *Reader) Close() error {
 	if r.held || r.announced {
 		err = ignoreDestroyed(r.sems.add(semFull, 1))
 	}
-	return errors.Join(err, r.gaps.detach(), r.sems.unlock(semAttached), r.m.locks.unlock(semRead), r.ring.leave())
+	return errors.Join(err, r.closeGaps(), r.sems.unlock(semAttached), r.m.locks.unlock(semRead), r.ring.leave())
 }

@@ -61,6 +61,22 @@ func (w *Writer) InTransfer() bool {
 	return w.inTransfer
 }
 
+// TransferSize returns the bytes in a transfer that has ended, counting
+// transfers from 0, and whether the ring still records it. It records the last 8.
+func (w *Writer) TransferSize(transfer uint64) (int64, bool) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.usable() != nil {
+		return 0, false
+	}
+	p, x := w.m.progress(), transfer%maxTransfers
+	if transfer >= p.ended || !p.knowsStart(transfer) {
+		return 0, false
+	}
+	size := int64((p.lastBlock[x]-p.firstBlock[x])*uint64(w.m.blockSize) + w.m.lastSize[x].Load() - w.m.firstByte[x].Load())
+	return size, size >= 0
+}
+
 // Next waits for a free block and opens it. Outside a transfer it starts one,
 // unless the Writer is paused. The block holds old data.
 func (w *Writer) Next(ctx context.Context) (Block, error) { return w.next(ctx, true) }
@@ -378,5 +394,6 @@ func (w *Writer) Close() error {
 	w.lock()
 	defer w.unlock()
 	w.m.opened.Store(w.filled)
+	w.gaps.removeIfRead(w.m)
 	return errors.Join(ignoreDestroyed(w.wakeStarvedReaders()), w.gaps.detach(), w.m.locks.unlock(semWrite), w.ring.leave())
 }

@@ -87,8 +87,11 @@ func (e *extent) describe(ring *ringbuf.Ring) (err error) {
 		return err
 	}
 	// These keys only say how to split files, and must not keep a stored one out.
-	for _, key := range []string{keyFileSize, keyResolution, keyByteRate} {
-		if _, err := e.header.number(key); err != nil && !errors.Is(err, ErrUnset) {
+	_, sizeErr := e.header.size(keyFileSize, 0)
+	_, resolutionErr := e.header.size(keyResolution, 0)
+	_, rateErr := e.header.Float(keyByteRate)
+	for key, err := range map[string]error{keyFileSize: sizeErr, keyResolution: resolutionErr, keyByteRate: rateErr} {
+		if err != nil && !errors.Is(err, ErrUnset) {
 			slog.Warn("leaving a key out of the header", "file", e.name, "reason", err)
 			e.header.Delete(key)
 		}

@@ -23,6 +23,9 @@ const (
 	fileMode = 0o644
 )
 
+// syncFile is replaced by tests, which have no other way to see a sync.
+var syncFile = (*os.File).Sync
+
 // An output is a .dada file being written.
 type output struct {
 	name     string
@@ -102,12 +105,12 @@ func (o *output) write(p, bounce []byte) error {
 
 // close returns once the file, its gaps and their names are on disk.
 func (o *output) close() error {
-	err := errors.Join(o.file.Sync(), o.file.Close())
+	err := errors.Join(syncFile(o.file), o.file.Close())
 	if o.direct != nil {
 		err = errors.Join(err, o.direct.Close())
 	}
 	if o.gaps != nil {
-		err = errors.Join(err, o.gaps.Sync(), o.gaps.Close())
+		err = errors.Join(err, syncFile(o.gaps), o.gaps.Close())
 	}
 	return errors.Join(err, syncDir(filepath.Dir(o.name)))
 }
@@ -117,7 +120,7 @@ func syncDir(name string) error {
 	if err != nil {
 		return err
 	}
-	err = dir.Sync()
+	err = syncFile(dir)
 	if errors.Is(err, unix.EINVAL) { // this file system has nothing to sync
 		err = nil
 	}

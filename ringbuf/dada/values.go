@@ -13,13 +13,23 @@ import (
 	"time"
 )
 
-// word returns the part of a value that PSRDADA would convert.
-func (h *Header) word(key string) (string, error) {
-	word, _ := h.Get(key)
-	if end := strings.IndexAny(word, " \t#"); end >= 0 {
-		word = word[:end]
+// firstWord returns the part of a value that PSRDADA would convert, or nothing
+// if it is unset.
+func firstWord(value string) string {
+	if end := strings.IndexAny(value, " \t#"); end >= 0 {
+		value = value[:end]
 	}
-	if word == "" || strings.EqualFold(word, "unset") {
+	if strings.EqualFold(value, "unset") {
+		return ""
+	}
+	return value
+}
+
+// word returns the first word of a key's value.
+func (h *Header) word(key string) (string, error) {
+	value, _ := h.Get(key)
+	word := firstWord(value)
+	if word == "" {
 		return "", fmt.Errorf("header key %s is %w", key, ErrUnset)
 	}
 	return word, nil
@@ -141,7 +151,11 @@ func dadaTime(value string) (string, bool) {
 	if err != nil {
 		return value, false
 	}
-	return t.UTC().Format(timeLayout) + strings.Replace(part[7], ",", ".", 1), true
+	fraction := strings.Replace(part[7], ",", ".", 1)
+	if strings.Trim(fraction, ".0") == "" {
+		fraction = ""
+	}
+	return t.UTC().Format(timeLayout) + fraction, true
 }
 
 // UTCStart returns UTC_START. If it is missing the error matches [ErrUnset].
@@ -160,37 +174,6 @@ func (h *Header) UTCStart() (time.Time, error) {
 
 // SetUTCStart sets UTC_START, in whole seconds as PSRDADA's tools expect it.
 func (h *Header) SetUTCStart(t time.Time) { h.put(keyUTCStart, t.UTC().Format(timeLayout)) }
-
-var (
-	countKeys   = []string{keyHeaderSize, keyOffset, keyFileSize, keyFileNumber, keyResolution, "PICOSECONDS", "NDIM", "NPOL", "NCHAN"}
-	measureKeys = []string{keyByteRate, "MJD_START", "FREQ", "CALFREQ", "BW", "TSAMP", "NBIT"}
-
-	// leadingWord finds the key that a line was meant to begin with.
-	leadingWord = regexp.MustCompile(`^[^#\w]*(\w+)`)
-)
-
-// Validate reports a standard key that a pipeline would misread or miss: a
-// time that doesn't exist, or a number that is not plain. Call it before
-// recording under a header that a person wrote. Stored files open regardless.
-func (h *Header) Validate() error {
-	for i, l := range h.lines {
-		word := leadingWord.FindStringSubmatch(l.text)
-		if l.key == "" && word != nil && slices.Contains(standardKeys, canonical(word[1])) && !strings.ContainsAny(l.text[:1], ";/%!") {
-			return fmt.Errorf("header line %d: %+q would be ignored; write %s, a space and the value", i+1, l.text, canonical(word[1]))
-		}
-	}
-	_, err := h.UTCStart()
-	problems := []error{err}
-	for _, key := range countKeys {
-		_, err := h.size(key, 0)
-		problems = append(problems, err)
-	}
-	for _, key := range measureKeys {
-		_, err := h.Float(key)
-		problems = append(problems, err)
-	}
-	return errors.Join(slices.DeleteFunc(problems, func(err error) bool { return errors.Is(err, ErrUnset) })...)
-}
 
 // perFileKeys differ between the files of one observation.
 var perFileKeys = []string{keyHeaderSize, keyOffset, keyFileSize, keyFileNumber, "FILE_NAME"}

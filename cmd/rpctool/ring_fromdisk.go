@@ -20,6 +20,7 @@ one another by OBS_OFFSET, under the same keys and values, become one observatio
 		Args:    cobra.MinimumNArgs(1),
 	}
 	key := keyFlag(cmd)
+	// Released command lines have this flag.
 	cmd.Flags().Bool("whole-files", true, "")
 	cmd.Flag("whole-files").Deprecated = "files are always sent whole"
 	cmd.Flag("whole-files").Hidden = true

@@ -19,7 +19,8 @@ func newRingSendCommand() *cobra.Command {
 		Short: "Send a file or a test pattern to ring capture",
 		Long: `Send a file, byte for byte, or a test pattern to ring capture, as one observation.
 In the pattern each 8 bytes hold their own offset, little-endian. In every mode but
-write, the last packet is padded with zeros.
+write, the last packet is padded with zeros. With a file, --strip must make room for
+any sequence number.
 
 With --format, the data goes in SPEAD heaps, or in VDIF frames from the present
 second on. A file of VDIF is taken to hold frames, and is sent as it is.`,
@@ -68,6 +69,7 @@ second on. A file of VDIF is taken to hold frames, and is sent as it is.`,
 		cfg.PacketSize = int(stream.packetSize)
 		cfg.HeaderSize = int(stream.strip)
 		cfg.Sequence = stream.sequence
+		cfg.Overwrite = flags.Changed("bytes") // the pattern is nobody's data
 		cfg.Rate, cfg.Device = float64(rate), *device
 		cfg.Sources = stream.sources
 		cfg.TOS, cfg.ServiceLevel = stream.tos, stream.serviceLevel

@@ -69,7 +69,7 @@ func TestRingFullDiskAndSIGTERM(t *testing.T) {
 		t.Fatalf("mounting a small disk: %v", err)
 	}
 	t.Cleanup(func() { check.OK(t, syscall.Unmount(small, 0)) })
-	runTool(t, "ring", "fromdisk", "-k", key, ringtest.WriteFile(t, "SOURCE Vela\n", data))
+	runTool(t, "ring", "fromdisk", "--whole-files", "-k", key, ringtest.WriteFile(t, "SOURCE Vela\n", data))
 	wantFailure(t, 1, "no space left on device; block 2 and all after it remain", "ring", "todisk", "-k", key, "-D", small)
 
 	disk, _ := startServer(t, "ring", "todisk", "-k", key, "-D", large, "--json")

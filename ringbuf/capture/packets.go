@@ -105,7 +105,7 @@ func newAssembler(r *Receiver, depth int, scratch []byte) *assembler {
 	a := &assembler{Receiver: r, numbered: r.cfg.numbered(), addresses: make([]addressState, len(r.addrs))}
 	cfg := place.Config{
 		Blocks: ring.Blocks(), BlockSize: ring.BlockSize(), PlaceSize: r.layout.placeSize, Places: r.format.Places, Step: r.format.Step,
-		Depth: depth, First: r.format.First, Resume: r.timebase.resume, Scratch: scratch, Drop: r.cfg.Drop,
+		Depth: depth, First: r.format.First, Resume: r.timebase.resume, Due: r.timebase.stepsDue, Scratch: scratch, Drop: r.cfg.Drop,
 	}
 	if !a.numbered {
 		cfg.First = new(uint64)
@@ -232,7 +232,8 @@ func (a *assembler) endFrom(address int, mark endMark) error {
 	}
 	err := a.placer.EndBefore(mark.next)
 	if a.numbered && a.ended && a.format.Places == 1 {
-		a.checkStart(mark.count)
+		a.lost = max(mark.count-a.placer.Covered(), 0)
+		a.checkStart(a.lost)
 	}
 	return err
 }
@@ -250,13 +251,13 @@ func (a *assembler) compareCounts(sent int64) {
 	}
 }
 
-// checkStart checks that the first packet to arrive was the first sent, where
-// that was taken for the one at UTC_START.
-func (a *assembler) checkStart(sent int64) {
-	a.lost = max(sent-a.placer.Covered(), 0)
-	if a.lost > 0 && a.timebase.fixed && a.format.First == nil && a.timebase.resume == nil {
+// checkStart takes the number of packets that the sender is known to have sent
+// before the first to arrive. There must be none, if that was taken for the one
+// at UTC_START.
+func (a *assembler) checkStart(before int64) {
+	if before > 0 && a.failure == nil && a.timebase.fixed && a.format.First == nil && a.timebase.resume == nil {
 		a.failure = fmt.Errorf("%w: the sender began %d packet(s) before the first to arrive, which was stored at UTC_START; "+
-			"give the sequence number at UTC_START (--seq-first)", ErrTimeUnknown, a.lost)
+			"give the number at UTC_START (--seq-first, or --timestamp-first)", ErrTimeUnknown, before)
 	}
 }
 
@@ -287,12 +288,11 @@ func (a *assembler) begin(ctx context.Context) (err error) {
 		return nil
 	}
 	var h *dada.Header
-	stepBytes := int64(a.format.Places) * int64(a.layout.placeSize)
 	if a.numbered {
-		h, err = a.timebase.headerFor(a.placer, a.since, stepBytes)
+		h, err = a.timebase.headerFor(a.placer, a.since)
 	} else {
 		_, skipped := a.placer.Origin()
-		h, err = a.timebase.headerAt(a.since, skipped*stepBytes)
+		h, err = a.timebase.headerAt(a.since, skipped*a.timebase.stepBytes)
 	}
 	if err != nil {
 		return err
@@ -307,6 +307,8 @@ func (a *assembler) explainBreak(broken error) error {
 	case broken == nil:
 		return nil
 	case !a.timebase.fixed:
+	case errors.Is(broken, place.ErrBehindClock):
+		return fmt.Errorf("%w: %w; give a recent UTC_START and the number at that, or leave it unset to stamp each observation", ErrTimeUnknown, broken)
 	case errors.Is(broken, place.ErrWrapped):
 		return fmt.Errorf("%w: %w; use wider numbers, or leave UTC_START unset to stamp each observation", ErrTimeUnknown, broken)
 	case !a.placer.Started():
@@ -319,6 +321,9 @@ func (a *assembler) explainBreak(broken error) error {
 func (a *assembler) finish(ctx context.Context) error {
 	a.ticker.stop()
 	a.placer.Stop()
+	if a.numbered && a.placer.Broken() == nil {
+		a.checkStart(a.placer.BeforeOrigin())
+	}
 	if a.timebase.fixed && a.numbered {
 		a.timebase.resume = a.placer.Resume()
 	}

@@ -13,7 +13,6 @@ import (
 
 	"github.com/goverbs/goverbs/ringbuf"
 	"github.com/goverbs/goverbs/ringbuf/capture/internal/place"
-	"github.com/goverbs/goverbs/ringbuf/dada"
 )
 
 // A Receiver captures streams into a ring, one at a time.
@@ -50,7 +49,8 @@ type Receiver struct {
 
 // Listen waits to become the ring's writer, and gets ready for a sender at
 // "host:port". In the UDP modes the host may be a multicast group. The context
-// covers only this call.
+// covers only this call. It fails with [ErrTimeUnknown] if the ring has had data
+// under the header's UTC_START, and nothing says how much later the next is.
 func Listen(ctx context.Context, address string, ring *ringbuf.Ring, cfg Config) (_ *Receiver, err error) {
 	cfg.setDefaults()
 	if err := cfg.check(ring); err != nil {
@@ -89,11 +89,11 @@ func (r *Receiver) chooseCPU() error {
 }
 
 func (r *Receiver) open(ctx context.Context, address string) error {
-	last, err := r.sink.writer.LastHeader()
+	past, err := r.sink.writer.Past()
 	if err != nil {
-		last = new(dada.Header) // another program's, which says nothing of our time
+		return err
 	}
-	if r.timebase, err = newTimebase(&r.cfg, r.format, last); err != nil {
+	if r.timebase, err = newTimebase(&r.cfg, r.format, r.layout.placeSize, past); err != nil {
 		return err
 	}
 	if r.cfg.Mode.isUDP() {

@@ -6,7 +6,6 @@ import (
 	"context"
 	"errors"
 	"io"
-	"log/slog"
 	"net/netip"
 	"time"
 
@@ -25,13 +24,15 @@ type SendConfig struct {
 	// receiver to strip. They are zeros, but for the sequence number.
 	HeaderSize int
 
-	// Sequence numbers the packets. Beyond HeaderSize, it overwrites data.
-	Sequence Sequence
+	// Sequence numbers the packets. Beyond HeaderSize, Send fails rather than
+	// put a number in the place of data other than zeros, unless Overwrite is set.
+	Sequence  Sequence
+	Overwrite bool
 
 	// Sources makes each packet the next source's, in turn.
 	Sources Sources
 
-	// Encoder, if set, makes the packets in place of the three settings above.
+	// Encoder, if set, makes the packets in place of the four settings above.
 	Encoder Encoder
 
 	// TOS is the type-of-service byte of all that is sent, and ServiceLevel
@@ -78,9 +79,6 @@ func Send(ctx context.Context, address string, data io.Reader, cfg SendConfig) (
 	}
 	if cfg.Rate < 0 {
 		return stats, invalid("the rate can't be negative")
-	}
-	if q := cfg.Sequence; max(q.field().end(), cfg.Sources.field(q).end()) > cfg.HeaderSize {
-		slog.Warn("sequence numbers will overwrite data, since they lie outside the packet's header", "header_bytes", cfg.HeaderSize)
 	}
 	s := &sender{cfg: cfg, data: data, request: hello{mode: cfg.Mode, size: uint32(cfg.PacketSize), indexed: cfg.Mode == ModeUD}}
 	if cfg.Mode.isUDP() {
@@ -129,20 +127,6 @@ func (s *sender) sent(data, wire int) time.Duration {
 	}
 	s.due = s.due.Add(time.Duration(float64(wire) / s.cfg.Rate * float64(time.Second)))
 	return s.due.Sub(now)
-}
-
-// readUntilFull fills b, and reports whether the data has ended. Unlike
-// io.ReadFull, it can't take a reader's own io.ErrUnexpectedEOF for the end.
-func readUntilFull(data io.Reader, b []byte) (n int, ended bool, err error) {
-	for n < len(b) && err == nil {
-		var more int
-		more, err = data.Read(b[n:])
-		n += more
-	}
-	if errors.Is(err, io.EOF) {
-		return n, true, nil
-	}
-	return n, false, err
 }
 
 // A countingReader counts what an Encoder reads.

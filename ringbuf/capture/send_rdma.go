@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/rdmacm"
+	"github.com/goverbs/goverbs/ringbuf/capture/internal/payload"
 	"github.com/goverbs/goverbs/uverbs"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
@@ -112,7 +113,7 @@ func (s *sender) sendBlocks(ctx context.Context, out *queueOutlet) error {
 		}
 		var n int
 		var err error
-		if n, ended, err = readUntilFull(s.data, out.current()[:min(out.size, blockSize-used)]); err != nil {
+		if n, ended, err = payload.Read(s.data, out.current()[:min(out.size, blockSize-used)]); err != nil {
 			return err
 		}
 		request := work.Send{Op: work.OpWrite}

@@ -5,9 +5,10 @@ import (
 	"encoding/binary"
 	"errors"
 	"io"
-	"log/slog"
 	"math/bits"
 	"slices"
+
+	"github.com/goverbs/goverbs/ringbuf/capture/internal/payload"
 )
 
 // Sequence says where packets carry their number. The zero value means nowhere.
@@ -149,29 +150,26 @@ func (e *plainEncoder) number() (number, place uint64) {
 }
 
 func (e *plainEncoder) encode(packet []byte, data io.Reader) (int, error) {
-	if err := ReadPadded(data, packet[e.cfg.HeaderSize:]); err != nil {
+	if err := payload.ReadPadded(data, packet[e.cfg.HeaderSize:]); err != nil {
 		return 0, err
 	}
 	clear(packet[:e.cfg.HeaderSize])
 	number, place := e.number()
-	e.cfg.Sequence.field().write(packet, number)
-	if sources := e.cfg.Sources; sources.Width > 0 {
-		sources.field(e.cfg.Sequence).write(packet, sources.IDs[place])
+	err := e.put(packet, e.cfg.Sequence.field(), number)
+	if sources := e.cfg.Sources; err == nil && sources.Width > 0 {
+		err = e.put(packet, sources.field(e.cfg.Sequence), sources.IDs[place])
 	}
 	e.count++
-	return len(packet), nil
+	return len(packet), err
 }
 
-// ReadPadded fills a payload for an [Encoder], with zeros and a warning where
-// the data ends within it. It returns io.EOF if there was no data left.
-func ReadPadded(data io.Reader, payload []byte) error {
-	n, ended, err := readUntilFull(data, payload)
-	switch {
-	case ended && n == 0:
-		return io.EOF
-	case ended && n < len(payload):
-		slog.Warn("padding the end of the data with zeros", "bytes", len(payload)-n)
-		clear(payload[n:])
+// put writes a field, unless that would destroy data.
+func (e *plainEncoder) put(packet []byte, f field, n uint64) error {
+	was := f.read(packet)
+	f.write(packet, n)
+	if was == 0 || was == f.read(packet) || e.cfg.Overwrite {
+		return nil
 	}
-	return err
+	room := max(e.cfg.Sequence.field().end(), e.cfg.Sources.field(e.cfg.Sequence).end())
+	return invalid("a packet's numbers would overwrite its data: make room for them before it, with --strip %d at both ends", room)
 }

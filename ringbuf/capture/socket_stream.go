@@ -164,5 +164,30 @@ func (s *socketStream) finish(ctx context.Context) error {
 	if !s.cfg.Single && errors.Is(s.explainBreak(s.placer.Broken()), errNewStream) {
 		s.strays = s.placer.TakeStrays()
 	}
-	return s.assembler.finish(ctx)
+	stalled := ctx.Err() != nil && s.placer.Backlogged()
+	err := s.assembler.finish(ctx)
+	if stalled {
+		err = errors.Join(err, s.dropQueued())
+	}
+	return err
+}
+
+// dropQueued counts the packets that a stop on a full ring leaves in the
+// sockets. It is bounded, since the sender may go on.
+func (s *socketStream) dropQueued() error {
+	for start := time.Now(); time.Since(start) < stopGrace; {
+		if err := s.receive(false); err != nil {
+			return err
+		}
+		reader := s.earliest()
+		if reader == nil {
+			break
+		}
+		for ; reader.ready; reader.advance() {
+			if reader.next.err == nil {
+				s.placer.Dropped++
+			}
+		}
+	}
+	return nil
 }

@@ -14,9 +14,19 @@ import (
 const (
 	keyUTCStart = "UTC_START"
 	keyOffset   = "OBS_OFFSET"
+	keyByteRate = "BYTES_PER_SECOND"
 
-	// keyFirst records the sequence number at UTC_START, for a later receiver.
-	keyFirst = "SEQ_FIRST"
+	// For a later receiver, these record the first sequence number under a fixed
+	// start, and its OBS_OFFSET unless that is 0.
+	keyFirst       = "SEQ_FIRST"
+	keyFirstOffset = "SEQ_FIRST_OFFSET"
+
+	// A fixed start that is older than this is taken for that of a replay, of
+	// which this host's clock says nothing.
+	liveSpan = 7 * 24 * time.Hour
+
+	// clockSlack is how far a sender may be behind this host's clock.
+	clockSlack = 2 * time.Second
 )
 
 // A timebase gives each observation its true UTC_START and OBS_OFFSET. The time
@@ -24,44 +34,99 @@ const (
 // UTC_START fixed in the header, and the packets' numbers; or else from this
 // host's clock, which stamps each observation.
 type timebase struct {
-	header *dada.Header
-	format *Format
-	fixed  bool
+	header    *dada.Header
+	format    *Format
+	stepBytes int64
+	offset    int64 // the header's own OBS_OFFSET
+	fixed     bool
+	start     time.Time // if fixed
 
 	resume  *place.Resume // where the last numbered stream ended, if fixed
 	claimed atomic.Bool   // a stream without numbers has used the fixed start
 }
 
-// newTimebase takes the last header in the ring, whose time it may continue.
-func newTimebase(cfg *Config, format *Format, last *dada.Header) (*timebase, error) {
-	t := &timebase{header: cfg.Header.Clone(), format: format}
+// newTimebase takes the ring's past observations, whose time it may continue.
+func newTimebase(cfg *Config, format *Format, placeSize int, past []dada.PastObservation) (*timebase, error) {
+	t := &timebase{header: cfg.Header.Clone(), format: format, stepBytes: int64(format.Places) * int64(placeSize)}
 	t.header.Delete(keyFirst)
+	t.header.Delete(keyFirstOffset)
+	t.offset = intOrZero(t.header, keyOffset)
 	start, err := t.header.UTCStart()
-	if err == nil && format.Clock != nil {
-		slog.Warn("the header's UTC_START is not used, since the packets carry the time")
-	}
-	t.fixed = err == nil && format.Clock == nil
-	if !t.fixed {
+	if format.Clock != nil {
+		if err == nil {
+			slog.Warn("the header's UTC_START is not used, since the packets carry the time")
+		}
+		t.header.Delete("MJD_START") // these would contradict the packets
+		t.header.Delete("PICOSECONDS")
 		return t, nil
 	}
+	if err != nil {
+		return t, nil // each observation is stamped
+	}
+	t.fixed = true
+	t.start = start
 	if format.First != nil {
-		return t, t.setFirst(*format.First)
+		if err := t.setFirst(*format.First); err != nil {
+			return nil, err
+		}
 	}
-	if lastStart, err := last.UTCStart(); err != nil || !lastStart.Equal(start) {
-		return t, nil
+	for _, o := range past {
+		if at, err := o.Header.UTCStart(); err == nil && at.Equal(start) && o.Size != 0 {
+			return t, t.follow(o, cfg.numbered())
+		}
 	}
-	text, _ := last.Get(keyFirst)
-	first, err := strconv.ParseUint(text, 10, 64)
-	if err != nil || !cfg.numbered() {
-		slog.Warn("the ring's last observation had this UTC_START too; the next is taken to begin at it")
-		return t, nil
+	return t, nil
+}
+
+func intOrZero(h *dada.Header, key string) int64 {
+	n, _ := h.Int(key)
+	return n
+}
+
+// follow keeps new data behind an observation that had the same fixed start.
+func (t *timebase) follow(last dada.PastObservation, numbered bool) error {
+	end := intOrZero(last.Header, keyOffset) + last.Size
+	if last.Size > 0 && t.offset >= end { // the header itself says how much later
+		return nil
 	}
-	t.resume = &place.Resume{Number: first, Unwatched: true}
-	return t, t.setFirst(first)
+	first, known := t.firstOf(last.Header)
+	if !numbered || !known || last.Size < 0 {
+		return fmt.Errorf("%w: the ring has already had data under UTC_START %s, and no sequence numbers say how much later the next is; "+
+			"give the header a new UTC_START, or leave that unset to stamp each observation", ErrTimeUnknown, t.start.Format("2006-01-02-15:04:05"))
+	}
+	steps := (end - t.offset + t.stepBytes - 1) / t.stepBytes
+	t.resume = &place.Resume{Number: first + uint64(steps)*t.format.Step, Steps: steps, Unwatched: t.format.First == nil}
+	return t.setFirst(first)
+}
+
+// firstOf returns the number at which time begins: the one given, or else the
+// one that an earlier receiver recorded.
+func (t *timebase) firstOf(earlier *dada.Header) (number uint64, known bool) {
+	if t.format.First != nil {
+		return *t.format.First, true
+	}
+	text, _ := earlier.Get(keyFirst)
+	number, err := strconv.ParseUint(text, 10, 64)
+	return number, err == nil && intOrZero(earlier, keyFirstOffset) == t.offset
 }
 
 func (t *timebase) setFirst(number uint64) error {
-	return t.header.Set(keyFirst, strconv.FormatUint(number, 10))
+	err := t.header.Set(keyFirst, strconv.FormatUint(number, 10))
+	if err != nil || t.offset == 0 {
+		return err
+	}
+	return t.header.Set(keyFirstOffset, strconv.FormatInt(t.offset, 10))
+}
+
+// stepsDue returns how far a live sender should be by this host's clock, or 0
+// if that is not known.
+func (t *timebase) stepsDue() float64 {
+	rate, err := t.header.Float(keyByteRate)
+	age := time.Since(t.start) - clockSlack
+	if !t.fixed || err != nil || age < 0 || age > liveSpan {
+		return 0
+	}
+	return (age.Seconds()*rate - float64(t.offset)) / float64(t.stepBytes)
 }
 
 // checkUnclaimed says whether a stream without numbers may begin.
@@ -95,18 +160,18 @@ func (t *timebase) headerAt(arrived time.Time, skipped int64) (*dada.Header, err
 }
 
 // headerFor returns the header for a numbered stream that has started.
-func (t *timebase) headerFor(p *place.Placer, arrived time.Time, stepBytes int64) (*dada.Header, error) {
+func (t *timebase) headerFor(p *place.Placer, arrived time.Time) (*dada.Header, error) {
 	origin, skipped := p.Origin()
 	if t.format.Clock != nil {
 		second, steps := t.format.Clock(origin)
 		h := t.header.Clone()
 		h.SetUTCStart(second)
-		return h, h.Set(keyOffset, strconv.FormatInt(steps*stepBytes, 10))
+		return h, h.Set(keyOffset, strconv.FormatInt(steps*t.stepBytes, 10))
 	}
 	if _, known := t.header.Get(keyFirst); t.fixed && !known {
 		if err := t.setFirst(origin); err != nil {
 			return nil, err
 		}
 	}
-	return t.headerAt(arrived, skipped*stepBytes)
+	return t.headerAt(arrived, skipped*t.stepBytes)
 }

@@ -60,14 +60,34 @@ func (w *Writer) endAbandoned(ctx context.Context) error {
 // Data returns the writer of the data ring.
 func (w *Writer) Data() *ringbuf.Writer { return w.data }
 
-// LastHeader returns the header that was last published in the ring, by any
-// writer. If there is none, it returns an empty one.
-func (w *Writer) LastHeader() (*Header, error) {
-	status, err := w.ring.Headers().Status()
-	if err != nil || status.Writer.Written == 0 {
-		return new(Header), err
+// A PastObservation is one that has been written to a ring.
+type PastObservation struct {
+	Header *Header
+	Size   int64 // bytes of data, or -1 if the ring doesn't record that
+}
+
+// Past returns the observations whose headers the ring still holds, from any
+// writer, the latest first. A usual ring holds 8.
+func (w *Writer) Past() ([]PastObservation, error) {
+	headers, data, err := statuses(w.ring)
+	if err != nil {
+		return nil, err
 	}
-	return ParseHeader(blockAt(w.ring.Headers(), status.Writer.Written-1))
+	var past []PastObservation
+	written := headers.Writer.Written
+	for age := range min(written, uint64(headers.Blocks)) {
+		number := written - 1 - age
+		h, err := ParseHeader(blockAt(w.ring.Headers(), number))
+		if err != nil {
+			continue // another program's block, which describes no observation
+		}
+		size, known := w.data.TransferSize(number)
+		if !known || !inStep(headers, data) {
+			size = -1
+		}
+		past = append(past, PastObservation{h, size})
+	}
+	return past, nil
 }
 
 // Check reports why h could not be written to ring, if it could not.

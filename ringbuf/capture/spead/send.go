@@ -9,6 +9,7 @@ import (
 	"slices"
 
 	"github.com/goverbs/goverbs/ringbuf/capture"
+	"github.com/goverbs/goverbs/ringbuf/capture/internal/payload"
 )
 
 // dataItem is the id under which a sender's data goes, as at MeerKAT.
@@ -58,7 +59,7 @@ func (e *encoder) encode(packet []byte, data io.Reader) (int, error) {
 	}
 	if e.offset == e.HeapSize {
 		e.count++
-		err := capture.ReadPadded(data, e.data)
+		err := payload.ReadPadded(data, e.data)
 		if errors.Is(err, io.EOF) {
 			e.stopped = true
 			return len(e.appendStop(packet[:0])), nil

@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"github.com/goverbs/goverbs/ringbuf/capture"
+	"github.com/goverbs/goverbs/ringbuf/capture/internal/payload"
 	"github.com/goverbs/goverbs/ringbuf/dada"
 )
 
@@ -79,7 +80,14 @@ type format struct {
 	placeAfter        [maxThread + 1]uint16 // by thread: its place plus one, or 0
 	rate              uint64
 	prefix, frameSize int
+
+	// The highest frame number so far has been seen in so many seconds, of
+	// which this is the latest.
+	top, topCount, topSecond uint64
 }
+
+// shortSeconds that all end at the same frame show a rate below the one given.
+const shortSeconds = 3
 
 var (
 	errOtherThread = errors.New("its VDIF thread is not among those given")
@@ -93,7 +101,28 @@ func (f *format) locate(packet []byte, _ int) (capture.Position, error) {
 		return capture.Position{}, f.explain(h)
 	}
 	second := epochStarts[h.epoch()] + uint64(h.seconds())
+	if f.top+1 < f.rate && f.endsEarly(second, number) {
+		return capture.Position{}, fmt.Errorf("%w: VDIF seconds end after %d frames, and not the %d frames a second that were given",
+			capture.ErrTimeUnknown, f.top+1, f.rate)
+	}
 	return capture.Position{Time: second*f.rate + number, Place: place}, nil
+}
+
+// endsEarly notes a frame, and reports whether seconds keep ending at one number.
+func (f *format) endsEarly(second, number uint64) bool {
+	switch {
+	case number > f.top:
+		f.top = number
+		f.topCount = 1
+		f.topSecond = second
+	case second <= f.topSecond:
+	case f.topCount >= shortSeconds:
+		return true
+	case number == f.top:
+		f.topCount++
+		f.topSecond = second
+	}
+	return false
 }
 
 func (f *format) explain(h header) error {
@@ -142,7 +171,7 @@ func (s Stream) ConfigureSender(cfg *capture.SendConfig, start time.Time) error 
 	var count uint64
 	cfg.Encoder = func(packet []byte, data io.Reader) (int, error) {
 		h := header(packet[prefix:])
-		if err := capture.ReadPadded(data, h[headerSize:]); err != nil {
+		if err := payload.ReadPadded(data, h[headerSize:]); err != nil {
 			return 0, err
 		}
 		clear(packet[:prefix+headerSize])

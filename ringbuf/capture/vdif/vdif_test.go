@@ -183,3 +183,30 @@ func FuzzFrame(f *testing.F) {
 		}
 	})
 }
+
+func TestRateAboveTheSendersFails(t *testing.T) {
+	for given, want := range map[int]error{5: nil, 8: capture.ErrTimeUnknown} {
+		s := start(t, vdif.Stream{Threads: []int{0}, FramesPerSecond: given}, small, capture.Config{})
+		for time := range uint32(30) {
+			if time != 4 && time != 9 { // a second's last frame may just be lost
+				s.Send(frame{epoch: 48, seconds: time / 5, number: time % 5}.bytes())
+			}
+		}
+		if _, err := s.Stop(); !errors.Is(err, want) {
+			t.Errorf("with %d frames a second given, got %v", given, err)
+		}
+	}
+}
+
+func TestHeaderKeepsNoOtherStart(t *testing.T) {
+	header := ringtest.Header(t, "UTC_START 2020-01-01-00:00:00\nMJD_START 58849.0\nPICOSECONDS 5000")
+	s := start(t, vdif.Stream{Threads: []int{0}, FramesPerSecond: 1}, small, capture.Config{Header: header})
+	s.Send(frame{epoch: 48}.bytes())
+	o := s.StopWithOne()
+	o.WantStart(t, "2024-01-01-00:00:00", 0)
+	for _, key := range []string{"MJD_START", "PICOSECONDS"} {
+		if value, ok := o.Header.Get(key); ok {
+			t.Errorf("%s is still %s", key, value)
+		}
+	}
+}

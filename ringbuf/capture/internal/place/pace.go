@@ -40,6 +40,16 @@ func (c *pace) stepsUntil(arrived time.Duration) float64 {
 
 func (p *Placer) halfRange() float64 { return math.Ldexp(0.5, p.bits) / float64(p.cfg.Step) }
 
+// behindClock reports whether a first packet, so many steps from the beginning
+// of time by its number, fits the clock better with one more turn of the counter.
+func (p *Placer) behindClock(steps int64, packet *Packet) bool {
+	if p.cfg.Due == nil || packet.Arrived == 0 {
+		return false
+	}
+	due := p.cfg.Due()
+	return due > 0 && due-float64(steps) >= p.halfRange()
+}
+
 // mayHaveWrapped reports whether a packet's number fits the time that has
 // passed better with one more turn of the counter than without. A stream that
 // goes on with the very next number has only paused.

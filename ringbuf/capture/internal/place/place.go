@@ -47,6 +47,10 @@ type Config struct {
 	// Resume, if not nil, continues the time of an earlier transfer instead.
 	Resume *Resume
 
+	// Due, if not nil, estimates by a clock how many steps have passed since
+	// the beginning of time. It shows wraps from before anybody listened.
+	Due func() float64
+
 	// Fill, if not nil, completes a missing place that has been zeroed.
 	Fill func(data []byte, number uint64, place int)
 

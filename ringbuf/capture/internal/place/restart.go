@@ -10,6 +10,8 @@ import (
 var (
 	ErrRestarted = errors.New("the sender's numbers have jumped, as after a restart")
 	ErrWrapped   = errors.New("the sender's numbers are so narrow that they may have wrapped during a silence")
+
+	ErrBehindClock = errors.New("by this host's clock and BYTES_PER_SECOND, the sender's numbers have wrapped since UTC_START")
 )
 
 const (
@@ -112,6 +114,7 @@ func (p *Placer) duplicate(packet *Packet, first []byte) {
 
 // late counts a packet whose block has been published.
 func (p *Placer) late(position int64, packet *Packet) {
+	p.earliest = min(p.earliest, position)
 	after := p.byPlace[packet.Place].after
 	lagging := after == 0 || position >= after
 	beforeFirst := position < 0 && p.cfg.First != nil && p.skipped == 0

@@ -26,6 +26,8 @@ type timeline struct {
 	origin  uint64 // the number of position 0
 	skipped int64  // steps from the beginning of time to position 0
 
+	earliest int64 // the lowest position of a late packet, if that is negative
+
 	// suspect is a packet so far ahead that it is believed only if the next one
 	// agrees. One corrupt number would otherwise make all that follow it late.
 	suspect located
@@ -60,6 +62,9 @@ func (p *Placer) Started() bool { return p.started }
 // Origin returns the number of the transfer's first step, and how many steps
 // lie between the beginning of time and that.
 func (p *Placer) Origin() (number uint64, skipped int64) { return p.origin, p.skipped }
+
+// BeforeOrigin returns how many places before position 0 a packet has claimed.
+func (p *Placer) BeforeOrigin() int64 { return -p.earliest }
 
 // Covered returns the number of places from the beginning of time to the
 // furthest packet.
@@ -176,6 +181,10 @@ func (p *Placer) stepsSince(from, to uint64) (steps int64, ok bool) {
 func (p *Placer) startFrom(first uint64, packet *Packet) bool {
 	steps, ok := p.stepsSince(first, packet.Number)
 	switch {
+	case ok && p.behindClock(steps, packet):
+		p.broken = ErrBehindClock
+		p.outOfStep(packet, &p.Stray)
+		return false
 	case !ok:
 		p.Stray++
 		return false
@@ -195,6 +204,9 @@ func (p *Placer) startAfter(r *Resume, packet *Packet) bool {
 	switch {
 	case r.Unwatched && p.bits < wideBits && steps != 0 || r.pace.stepsUntil(packet.Arrived)-float64(steps) >= p.halfRange():
 		p.broken = ErrWrapped
+		p.outOfStep(packet, &p.Stray)
+	case ok && r.pace.rate() == 0 && p.behindClock(r.Steps+steps, packet):
+		p.broken = ErrBehindClock
 		p.outOfStep(packet, &p.Stray)
 	case !ok:
 		p.outOfStep(packet, &p.Stray)

@@ -226,6 +226,78 @@ func TestNextReceiverKeepsTheTimeOfTheLast(t *testing.T) {
 	}
 }
 
+// captureAll runs one receiver on a ring, as a process of its own would.
+func captureAll(t *testing.T, ring *ringbuf.Ring, cfg capture.Config, sent [][]byte) ([]loopback.Observation, error) {
+	t.Helper()
+	s := loopback.StartOn(t, ring, cfg)
+	s.Send(sent...)
+	return s.Stop()
+}
+
+func TestNextReceiverRefusesARestartedSender(t *testing.T) {
+	for _, first := range []*uint64{nil, new(uint64)} {
+		for _, again := range []uint64{0, 30} {
+			ring, cfg := ringtest.New(t, small), fixed(t, 8)
+			cfg.Sequence.First = first
+			check.Must(captureAll(t, ring, cfg, packets(0, 100)))
+			check.Must(captureAll(t, ring, stamped(8), packets(0, 3))) // another observation in between
+			got, err := captureAll(t, ring, cfg, packets(again, again+50))
+			check.Is(t, err, capture.ErrTimeUnknown, "as after a restart")
+			if len(got) != 0 {
+				t.Errorf("a second observation claims the offset %d", got[0].Offset)
+			}
+			check.Must(captureAll(t, ring, cfg, packets(100, 110)))[0].WantStart(t, utcStart, 100*size)
+		}
+	}
+}
+
+func TestNextReceiverCannotClaimAFixedStart(t *testing.T) {
+	ring := ringtest.New(t, small)
+	cfg := capture.Config{Mode: capture.ModeUDP, PacketSize: size, ArrivalOrder: true, Header: ringtest.Header(t, "UTC_START "+utcStart)}
+	check.Must(captureAll(t, ring, cfg, nil)) // claims nothing
+	check.Must(captureAll(t, ring, cfg, packets(0, 10)))
+	for _, next := range []capture.Config{cfg, fixed(t, 8)} {
+		next.Mode = capture.ModeUDP
+		_, err := capture.Listen(t.Context(), loopback.Address, ring, next)
+		check.Is(t, err, capture.ErrTimeUnknown, "already had data under UTC_START "+utcStart)
+	}
+
+	later := fixed(t, 8)
+	check.OK(t, later.Header.Set("OBS_OFFSET", fmt.Sprint(10*size)))
+	check.Must(captureAll(t, ring, later, packets(500, 510)))[0].WantStart(t, utcStart, 10*size)
+	check.Must(captureAll(t, ring, later, packets(600, 610)))[0].WantStart(t, utcStart, 110*size)
+	other := fixed(t, 8) // its OBS_OFFSET is not that of the recorded number
+	other.Mode = capture.ModeUDP
+	_, err := capture.Listen(t.Context(), loopback.Address, ring, other)
+	check.Is(t, err, capture.ErrTimeUnknown)
+}
+
+func TestJoiningAfterAWrapFails(t *testing.T) {
+	const perSecond = 100 // so 16 bits wrap after 11 minutes
+	join := func(age time.Duration) ([]loopback.Observation, error) {
+		cfg, number := fixed(t, 2), uint64(age.Seconds()*perSecond)
+		cfg.Sequence.First = new(uint64)
+		cfg.Header.SetUTCStart(time.Now().Add(-age))
+		check.OK(t, cfg.Header.Set("BYTES_PER_SECOND", fmt.Sprint(perSecond*size)))
+		return captureAll(t, ringtest.New(t, small), cfg, packets(number, number+20))
+	}
+	if got := check.Must(join(time.Minute))[0].Offset; got != 60*perSecond*size {
+		t.Errorf("joined at %d", got)
+	}
+	for _, age := range []time.Duration{8 * time.Minute, 12 * time.Minute} {
+		got, err := join(age)
+		check.Is(t, err, capture.ErrTimeUnknown, "have wrapped since UTC_START")
+		if len(got) != 0 {
+			t.Errorf("after %v, joined at %d", age, got[0].Offset)
+		}
+	}
+}
+
+func TestPacketFromBeforeTheFirstFailsAFixedStart(t *testing.T) {
+	_, err := captureAll(t, ringtest.New(t, small), fixed(t, 8), slices.Concat(packets(1, 2), packets(0, 1), packets(2, 5)))
+	check.Is(t, err, capture.ErrTimeUnknown, "began 1 packet(s) before")
+}
+
 func TestSilenceThatMayHideAWrap(t *testing.T) {
 	send := func(cfg capture.Config, next uint64) ([]loopback.Observation, error) {
 		s := loopback.Start(t, small, cfg)
@@ -338,6 +410,37 @@ func TestOneSourceEndingLeavesTheOthersGoing(t *testing.T) {
 	time.Sleep(400 * time.Millisecond)
 	s.SendTo(1, packet(1, 5, 0, 0), endMark(2, 2))
 	s.Next().Want(t, slices.Concat(packet(0, 7, 0, 0), packet(0, 5, 0, 0), make([]byte, size), packet(1, 5, 0, 0)), 2*size, size)
+}
+
+func TestSenderKeepsNumbersOutOfItsData(t *testing.T) {
+	s := loopback.Start(t, small, stamped(8))
+	cfg := capture.SendConfig{Mode: capture.ModeUDP, PacketSize: size, Sequence: capture.Sequence{Width: 8}}
+	send := func(data []byte) error {
+		_, err := capture.Send(t.Context(), s.Addr().String(), bytes.NewReader(data), cfg)
+		return err
+	}
+	check.Says(t, send(ringtest.Data(1, size)), "would overwrite", "--strip 8")
+	check.OK(t, send(joined(0, 3))) // these have their numbers already
+	s.Next().Want(t, joined(0, 3))
+	cfg.Overwrite = true
+	check.OK(t, send(packet(7, 0, 0, 0)))
+	s.Next().Want(t, joined(0, 1))
+}
+
+func TestStopOnAFullRingCountsWhatWasQueued(t *testing.T) {
+	const count = 100
+	cfg := stamped(8)
+	cfg.Mode = capture.ModeUDP
+	receiver := check.Must(capture.Listen(t.Context(), loopback.Address, ringtest.New(t, small), cfg))
+	ringtest.CloseLater(t, receiver)
+	check.Must(capture.Send(t.Context(), receiver.Addr().String(), bytes.NewReader(joined(0, count)),
+		capture.SendConfig{Mode: capture.ModeUDP, PacketSize: size, Sequence: cfg.Sequence}))
+	stopped, stop := context.WithCancel(t.Context())
+	stop()
+	check.OK(t, receiver.Run(stopped))
+	if got := receiver.Stats(); got.Packets != 32 || got.Dropped != count-32 {
+		t.Errorf("of %d packets: %+v", count, got)
+	}
 }
 
 // A recorder keeps what is logged.

@@ -119,7 +119,7 @@ func (c *Conn) PeerData() []byte { return slices.Clone(readField(c, &c.peer).Dat
 // Dest returns the listener's queue pair, after a Connect in the UDP port space.
 func (c *Conn) Dest() Dest { return readField(c, &c.dest) }
 
-// MTU returns the path MTU of an established RC connection: the smaller of the two ports'.
+// MTU returns the path MTU of an established RC connection: the smaller of the two interfaces'.
 func (c *Conn) MTU() uverbs.MTU { return readField(c, &c.terms).mtu }
 
 // ReadDepth returns how many reads and atomics this end of an established

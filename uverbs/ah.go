@@ -1,8 +1,6 @@
 package uverbs
 
 import (
-	"fmt"
-
 	"github.com/goverbs/goverbs/internal/kernel/abi"
 	"github.com/goverbs/goverbs/internal/provider/route"
 	"github.com/goverbs/goverbs/uverbs/work"
@@ -16,19 +14,23 @@ type AH struct {
 }
 
 // CreateAH resolves a path. Get one from [Context.PathTo] or [Context.ReplyPath].
+// Its datagrams are limited to the MTU that the source GID's interface has now.
 func (pd *PD) CreateAH(path Path) (*AH, error) {
 	c, ah := pd.context, &AH{}
 	err := use(func() error {
 		if err := path.check(c); err != nil {
 			return err
 		}
+		mtu, err := c.sourceMTU(&path)
+		if err != nil {
+			return path.explain(c, err)
+		}
 		handle, encoded, err := c.driver.CreateAH(pd.handle, path.ahAttr(), c.ports[path.Port-1].Ethernet)
-		if path.isRoutingFailure(err) {
-			return fmt.Errorf("%s: %w", noRoute(path.source(c), path.GID), err)
-		} else if err != nil {
-			return err
+		if err != nil {
+			return path.explain(c, err)
 		}
 		ah.route = encoded
+		route.SetMTU(&ah.route, int(mtu))
 		ah.life.rank, ah.life.release = rankOther, c.destroyer("an address handle", abi.ObjectAH, handle)
 		ah.life.dependOn(&pd.life)
 		return nil

@@ -23,6 +23,7 @@ type Context struct {
 	unwatch func()
 
 	closingQPs closingQPs
+	sourceMTUs sourceMTUs
 }
 
 // DeviceAttr holds a device's identity and limits.

@@ -61,6 +61,37 @@ func TestVLANHasItsOwnMTU(t *testing.T) {
 	check.OK(t, deliver(a, b, string(bytes.Repeat([]byte("four"), 1000))))
 }
 
+func TestDatagramsFitTheirOwnInterface(t *testing.T) {
+	first, second := testenv.Devices()
+	near, far := first.AddVLAN(t, 10, 1500), second.AddVLAN(t, 10, 1500)
+	a, b := newPair(t, uverbs.QPConfig{Type: uverbs.UD})
+	destBetween := func(from, to netip.Addr) *work.Dest {
+		a.address = check.Must(uverbs.Choose(uverbs.Selector{Source: from}))
+		b.address = check.Must(uverbs.Choose(uverbs.Selector{Source: to}))
+		path := check.Must(a.context.PathTo(a.endpoint(), b.endpoint()))
+		return check.Must(a.pd.CreateAH(path)).Dest(b.qp.Number(), testQKey)
+	}
+	send := func(dest *work.Dest, size int) error {
+		_, err := a.qp.PostSend([]work.Send{{Dest: dest, Local: []work.Local{a.mr.Local(0, size)}}})
+		return err
+	}
+	wantArrival := func(dest *work.Dest, size int) {
+		t.Helper()
+		b.recv(1)
+		check.OK(t, send(dest, size))
+		if got := b.next(); got.Status != work.Success || int(got.Length) != work.GRHSize+size {
+			t.Errorf("a datagram of %d bytes arrived as %+v", size, got)
+		}
+	}
+
+	for _, overVLAN := range []*work.Dest{destBetween(near.IPv4, far.IPv4), destBetween(near.IPv6, far.IPv6)} {
+		wantArrival(overVLAN, 1024)
+		check.Is(t, send(overVLAN, 1025), work.ErrInvalid, "1025 bytes", "interface allows 1024")
+	}
+	wantArrival(destBetween(first.IPv4, second.IPv4), 4000)
+	check.Is(t, send(&work.Dest{QPN: b.qp.Number(), QKey: testQKey}, 1), work.ErrInvalid, "address handle")
+}
+
 func TestTrafficClassIsOnTheWire(t *testing.T) {
 	const class = 104
 	first, second := testenv.Devices()

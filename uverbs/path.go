@@ -128,6 +128,14 @@ func (p *Path) isRoutingFailure(err error) bool {
 	}
 }
 
+// explain adds the path's two ends to an error that may come from resolving it.
+func (p *Path) explain(c *Context, err error) error {
+	if !p.isRoutingFailure(err) {
+		return err
+	}
+	return fmt.Errorf("%s: %w", noRoute(p.source(c), p.GID), err)
+}
+
 // source returns the local GID of the path, or zero if its slot is empty.
 func (p *Path) source(c *Context) GID {
 	entry, _ := c.kernel.QueryGID(uint32(p.Port), uint32(p.SourceGIDIndex))

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/goverbs/goverbs/internal/provider/route"
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
@@ -112,12 +113,26 @@ func (r *sendRules) checkOne(request *work.Send) error {
 		return badRequest("it has %d bytes, and the port's longest %s message has %d", length, r.kind, r.maxLength)
 	case (request.Dest != nil) != (r.kind == UD || r.kind == XRC):
 		return badRequest("a UD or XRC queue pair needs a Dest, and no other takes one")
+	case r.kind == UD:
+		return checkDatagram(request.Dest, length)
 	case r.kind == XRC && request.Dest.SRQ > max24Bits:
 		return badRequest("Dest.SRQ is %d, and an SRQ's number has 24 bits", request.Dest.SRQ)
 	case op == work.OpInvalidate && length > 0:
 		return badRequest("it carries no data")
 	case remoteOps.has(op):
 		return checkRemote(request, length)
+	}
+	return nil
+}
+
+// checkDatagram refuses what the interface or its network may drop without an
+// error.
+func checkDatagram(dest *work.Dest, length uint64) error {
+	switch mtu := route.MTU(&dest.Route); {
+	case mtu == 0:
+		return badRequest("a UD queue pair's Dest must come from an address handle")
+	case length > uint64(mtu):
+		return badRequest("it has %d bytes, and the MTU of its source GID's interface allows %d", length, mtu)
 	}
 	return nil
 }

@@ -79,7 +79,7 @@ ln -s fd/2 dev/stderr
 cp /modules.dep .%[1]s/
 echo /bin/true >proc/sys/kernel/modprobe`, StateDir, TempDir)
 	line("ln -s %s .%s", device(controlPort), ControlPort)
-	line("exec 3>&- 4>%s 5>%s", device(stdoutPort), device(stderrPort))
+	line("exec 3>&-")
 	line("set +e")
 	stdin := "/dev/null"
 	if cfg.Stdin != nil {
@@ -90,13 +90,18 @@ echo /bin/true >proc/sys/kernel/modprobe`, StateDir, TempDir)
 	for i := range run {
 		run[i] = quote(run[i])
 	}
-	line("chroot . %s <%s >&4 2>&5 4>&- 5>&-", strings.Join(run, " "), stdin)
+	line("job() {")
+	line("chroot . %s", strings.Join(run, " "))
 	line("status=$?")
 	if len(cfg.Writable) > 0 {
 		line("sync")
 	}
-	line("echo %[1]s$status >&4; echo %[1]s$status >&5", trailer)
+	line("echo %[1]s$status; echo %[1]s$status >&2", trailer)
 	line("sleep 1000000")
+	line("}")
+	// A port can be opened only once, so the program gets pipes, with which
+	// /dev/stdin, /dev/stdout and /dev/stderr work.
+	line("{ cat %s | job 2>&1 >&4 4>&- | cat >%s; } 4>&1 | cat >%s", stdin, device(stderrPort), device(stdoutPort))
 	return s.String()
 }
 

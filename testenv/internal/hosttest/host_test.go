@@ -72,9 +72,10 @@ func TestCommand(t *testing.T) {
 		}
 	})
 
-	t.Run("input", func(t *testing.T) {
-		got := run(t, "sh", "-c", `seq 100000 | "$0" cksum; seq 100000 | cksum`, testenv)
-		if sums := strings.Split(got.stdout, "\n"); len(sums) != 3 || sums[0] != sums[1] {
+	t.Run("input, and streams opened by name", func(t *testing.T) {
+		const script = "cksum </dev/stdin | tee /dev/stderr >/dev/stdout"
+		got := run(t, "sh", "-c", `seq 100000 | "$0" sh -c "$1"; seq 100000 | cksum`, testenv, script)
+		if sums := strings.Split(got.stdout, "\n"); len(sums) != 3 || sums[0] != sums[1] || got.stderr != sums[0]+"\n" {
 			t.Errorf("got %+v", got)
 		}
 	})

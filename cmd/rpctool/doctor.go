@@ -3,6 +3,7 @@ package main
 import (
 	"fmt"
 	"io"
+	"log/slog"
 	"os"
 	"slices"
 	"strings"
@@ -56,6 +57,9 @@ gets a few hundred calls of the method echo, which it need not have.`,
 		}
 		if cfg.RPC, err = config(); err != nil {
 			return err
+		}
+		if verbose, _ := cmd.Flags().GetBool("verbose"); !verbose {
+			cfg.RPC.Logger = slog.New(slog.DiscardHandler) // The report says what became of the probes.
 		}
 		progress := cli.TimeProgress(os.Stderr, "checking", 0)
 		report := doctor.Run(cmd.Context(), cfg)

@@ -2,10 +2,13 @@ package main
 
 import (
 	"fmt"
+	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
 
+	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/internal/tool/doctor"
 	"github.com/goverbs/goverbs/testenv"
 )
@@ -23,6 +26,18 @@ func TestDoctorPrintsAndExits(t *testing.T) {
 		t.Errorf("with no server: %+v", r)
 	}
 	wantFailure(t, 2, "must be a URL", "doctor", "192.0.2.2")
+}
+
+func TestDoctorDoesNotLogItsFailedProbes(t *testing.T) {
+	a, b := testenv.Devices()
+	url := testenv.Start(t, tool(t, "serve", "rdma://"+b.IPv4.String()+":0")).WaitFor("listening on ")
+	b.SetWireMTU(t, 1500)
+	config := filepath.Join(t.TempDir(), "impatient.json")
+	check.OK(t, os.WriteFile(config, []byte(`{"msg": {"rdma": {"ack_timeout_us": 30000}}}`), 0o600))
+	r := testenv.Start(t, tool(t, "doctor", url, "--source", a.IPv4.String(), "--config", config, "--timeout", "1m")).Wait()
+	if r.Status != 1 || !strings.Contains(r.Stdout, "accepts a connection") || r.Stderr != "" {
+		t.Errorf("over a path that swallows large packets: %+v", r)
+	}
 }
 
 func TestDoctorHoldsTheConfigAgainstMemlock(t *testing.T) {

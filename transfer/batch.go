@@ -71,7 +71,8 @@ func (r *Remote) Write(ctx context.Context, items ...Item) error {
 // When Do returns, for any reason, no device touches the batch's local memory
 // and no write of it is on its way. So if ctx ends, Do first waits for what was
 // already posted: a moment on a working path, and at most twice
-// [Config.Timeout] for a dead owner.
+// [Config.Timeout] for a dead owner. The one exception is a write that failed
+// with [ErrUnreachable]: see "No late writes" in docs/transfer.md.
 func (r *Remote) Do(ctx context.Context, b *Batch) error {
 	b.done = nil
 	if r.start(ctx, b) {

@@ -11,7 +11,8 @@ import (
 var (
 	// ErrBadTicket means that a ticket is cut, altered or forged.
 	ErrBadTicket = errors.New("not a valid ticket")
-	// ErrRevoked means that the owner revoked the ticket, or closed a region of it.
+	// ErrRevoked means that the owner revoked the ticket, or closed a region of it
+	// or its engine.
 	ErrRevoked = errors.New("the owner revoked the ticket, or closed one of its regions")
 	// ErrOwnerGone means that the engine which made the ticket has ended.
 	ErrOwnerGone = errors.New("the ticket's owner has ended")

@@ -39,6 +39,29 @@ func TestHeldWriteNeverLands(t *testing.T) {
 	suite.Same(t, "after the first attempt arrived", r.Owned.Bytes(), make([]byte, 1000))
 }
 
+// To a holder, a paused owner looks like this: the write waits in a socket.
+func TestWriteThatCouldNotBeFencedNeverLands(t *testing.T) {
+	t.Parallel()
+	proxy := suite.NewProxy(t)
+	ends := suite.Behind(t, overTCP(), proxy)
+	ends.Holder.Timeout = 2 * time.Second
+	r := suite.NewRig(t, ends, 1000)
+	r.RoundTrip(t)
+	clear(r.Owned.Bytes())
+	proxy.Cut()
+	check.Is(t, r.Remote.Write(t.Context(), r.Whole()), transfer.ErrUnreachable)
+	check.OK(t, r.Remote.Close())
+	if proxy.Held.Load() < 1000 {
+		t.Fatalf("only %d bytes were held", proxy.Held.Load())
+	}
+	proxy.Release()
+	reader := suite.Connect(t, r.Holder, r.Ticket.String())
+	for range 50 {
+		check.OK(t, reader.Read(t.Context(), r.Whole()))
+	}
+	suite.Same(t, "after the write arrived", r.Local.Bytes(), make([]byte, 1000))
+}
+
 func TestNotificationComesOnceThoughItsReplyIsLost(t *testing.T) {
 	t.Parallel()
 	proxy := suite.NewProxy(t)

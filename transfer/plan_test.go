@@ -2,6 +2,7 @@ package transfer
 
 import (
 	"fmt"
+	"log/slog"
 	"math/rand/v2"
 	"net/netip"
 	"os"
@@ -114,5 +115,24 @@ func TestAddressesOfTickets(t *testing.T) {
 	got = check.Must(dialAddresses(got, netip.MustParseAddr("fe80::3%eth2")))
 	if want := []string{"name:7", "name:8", "[fe80::2%eth2]:7", "[::1]:7"}; !slices.Equal(got, want) {
 		t.Errorf("a holder dials %q, want %q", got, want)
+	}
+}
+
+func TestStandbyPathThatWasTakenOutOfUseConnectsAgain(t *testing.T) {
+	r := &Remote{engine: &Engine{config: Config{Logger: slog.New(slog.DiscardHandler)}}}
+	usual, standby := &path{remote: r}, &path{remote: r, route: route{standby: true}}
+	r.paths = []*path{usual, standby}
+	limits := chainLimits{slices: 1, bytes: 1, chains: 1}
+	usual.markDown(0, os.ErrDeadlineExceeded)
+	standby.markUp(limits)
+
+	// The usual path comes and goes while the other waits for a completion.
+	usual.markUp(limits)
+	usual.markDown(0, os.ErrDeadlineExceeded)
+	if _, keep := r.refill(standby, 0); keep {
+		t.Error("the standby path keeps a link that will never be given a chain")
+	}
+	if !standby.awaitWanted() {
+		t.Error("the standby path doesn't connect again")
 	}
 }

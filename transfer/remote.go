@@ -28,8 +28,9 @@ type Remote struct {
 	cancel  context.CancelFunc
 	workers sync.WaitGroup
 
-	notifying chan struct{} // a semaphore of one, which guards sequence
+	notifying chan struct{} // a semaphore of one, which guards the next two
 	sequence  uint64
+	notifyErr error // of the last notification that was sent
 
 	mu      sync.Mutex
 	changed sync.Cond // a batch has ended, a path went up or down, or err was set
@@ -202,41 +203,6 @@ func (r *Remote) watch() {
 		}
 		if !pauses.wait(r.ctx) {
 			return
-		}
-	}
-}
-
-// notify delivers a notification. They go one at a time, so the owner needs only
-// the last one's number to drop a repeat.
-func (r *Remote) notify(ctx context.Context, message []byte) error {
-	select {
-	case r.notifying <- struct{}{}:
-		defer func() { <-r.notifying }()
-	case <-ctx.Done():
-		return context.Cause(ctx)
-	}
-	r.sequence++
-	n := wire.Notification{Holder: r.holder, Sequence: r.sequence, Message: message}
-	var firstSent time.Time
-	send := func(ctx context.Context, client *rpc.Client) error {
-		if firstSent.IsZero() {
-			firstSent = time.Now()
-		} else {
-			n.Age = time.Since(firstSent)
-		}
-		_, err := wire.Notify.Call(ctx, client, &n)
-		return err
-	}
-
-	timeout := r.engine.config.Timeout
-	start, pauses := time.Now(), backoff{longest: timeout / 8}
-	for {
-		err := r.call(ctx, send)
-		if !errors.Is(err, ErrLimit) || time.Since(start) > timeout {
-			return err
-		}
-		if !pauses.wait(ctx) {
-			return context.Cause(ctx)
 		}
 	}
 }

@@ -143,7 +143,7 @@ func (r *Remote) wakeAllLocked() {
 }
 
 // refill retires a path's oldest chains, which have completed, and returns the
-// new ones that it is to post. It also says whether the path is still wanted.
+// new ones that it is to post. It also says whether the path is still in use.
 func (r *Remote) refill(p *path, completed int) (fresh []chain, wanted bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -155,7 +155,8 @@ func (r *Remote) refill(p *path, completed int) (fresh []chain, wanted bool) {
 			if best != nil {
 				signal(best.wake)
 			}
-			return p.chains[old:], r.wantsLocked(p)
+			// A standby path that was taken out of use comes back only with a new link.
+			return p.chains[old:], r.wantsLocked(p) && slices.Contains(r.up, p)
 		}
 		// The batch goes to the back, so that a small one never waits for the
 		// whole of a large one.

@@ -10,6 +10,7 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/goverbs/goverbs/rpc"
 	"github.com/goverbs/goverbs/transfer/internal/wire"
@@ -19,6 +20,7 @@ import (
 type server struct {
 	engine  *Engine
 	run     uint64
+	began   time.Time
 	key     wire.Key
 	holders atomic.Int64 // sessions, over all tickets
 
@@ -39,7 +41,7 @@ var (
 )
 
 func newServer(e *Engine) *server {
-	s := &server{engine: e, run: randomID(), failed: make(chan struct{})}
+	s := &server{engine: e, run: randomID(), began: time.Now(), failed: make(chan struct{})}
 	rand.Read(s.key[:])
 	return s
 }
@@ -109,7 +111,12 @@ func (s *server) stop() (err error) {
 	defer s.mu.Unlock()
 	s.stopped = true
 	if s.rpc != nil {
-		err = s.rpc.Close()
+		// A holder whose notification was just received still waits for the reply.
+		ctx, cancel := context.WithTimeout(context.Background(), s.engine.config.Timeout/8)
+		defer cancel()
+		if err = s.rpc.Shutdown(ctx); errors.Is(err, context.DeadlineExceeded) {
+			err = s.rpc.Close() // a silent holder is no failure of this engine
+		}
 	}
 	s.watching.Wait()
 	return err
@@ -125,7 +132,7 @@ func (e *Engine) Addrs() []string {
 
 func (s *server) handleOn(server *rpc.Server) {
 	wire.Hello.Handle(server, func(context.Context, *wire.Empty) (*wire.HelloReply, error) {
-		return &wire.HelloReply{Run: s.run}, nil
+		return &wire.HelloReply{Run: s.run, Clock: time.Since(s.began)}, nil
 	})
 	wire.Open.Handle(server, s.open)
 	wire.Watch.Handle(server, s.watch)

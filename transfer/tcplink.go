@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"runtime/debug"
 	"slices"
+	"time"
 
 	"github.com/goverbs/goverbs/rpc"
 	"github.com/goverbs/goverbs/transfer/internal/wire"
@@ -21,6 +22,7 @@ type tcpLink struct {
 	remote         *Remote
 	chain          wire.Chain
 	request, reply []byte
+	clockRead      time.Time // when the owner was last asked for its clock
 }
 
 func dialTCP(p *path) (link, error) {
@@ -50,7 +52,6 @@ func (l *tcpLink) wait(inFlight []chain) (int, error) {
 		slice := wire.Slice{Part: uint32(item.Part), Offset: uint64(item.RemoteOffset + offset), Length: uint32(length)}
 		l.chain.Slices = append(l.chain.Slices, slice)
 	}
-	l.request = l.chain.Append(l.request[:0])
 
 	move := l.read
 	if c.batch.Op == Write {
@@ -63,6 +64,10 @@ func (l *tcpLink) wait(inFlight []chain) (int, error) {
 }
 
 func (l *tcpLink) write(local [][]byte, size int) error {
+	if err := l.renewDeadline(); err != nil {
+		return err
+	}
+	l.request = l.chain.Append(l.request[:0])
 	start := len(l.request)
 	l.request = slices.Grow(l.request, size)[:start+size]
 	if err := gather(l.request[start:], local); err != nil {
@@ -71,7 +76,26 @@ func (l *tcpLink) write(local [][]byte, size int) error {
 	return l.call(wire.WriteMethod)
 }
 
+// renewDeadline keeps the deadline of writes at most Config.Timeout ahead. A
+// write can wait in the socket of a paused owner for any time. Its batch fails
+// only after Timeout of trying to fence it, and by then the owner refuses it.
+func (l *tcpLink) renewDeadline() error {
+	timeout := l.remote.engine.config.Timeout
+	if time.Since(l.clockRead) < timeout/4 {
+		return nil
+	}
+	l.clockRead = time.Now()
+	return l.attempt(func(ctx context.Context, client *rpc.Client) error {
+		hello, err := wire.Hello.Call(ctx, client, nil)
+		if err == nil {
+			l.chain.Deadline = hello.Clock + timeout
+		}
+		return err
+	})
+}
+
 func (l *tcpLink) read(local [][]byte, size int) error {
+	l.request = l.chain.Append(l.request[:0])
 	if err := l.call(wire.ReadMethod); err != nil {
 		return err
 	}
@@ -81,16 +105,20 @@ func (l *tcpLink) read(local [][]byte, size int) error {
 	return scatter(local, l.reply)
 }
 
-// call makes one attempt only: a write that went unanswered may still land, until
-// its path is fenced.
 func (l *tcpLink) call(method string) error {
-	r := l.remote
-	ctx, cancel := context.WithTimeout(r.ctx, r.engine.config.Timeout/2)
-	defer cancel()
-	_, err := r.control.attempt(ctx, func(ctx context.Context, client *rpc.Client) (err error) {
+	return l.attempt(func(ctx context.Context, client *rpc.Client) (err error) {
 		l.reply, err = client.Call(ctx, method, l.request, l.reply)
 		return err
 	})
+}
+
+// attempt never repeats a call: a write that went unanswered may still land,
+// until its path is fenced.
+func (l *tcpLink) attempt(call callFunc) error {
+	r := l.remote
+	ctx, cancel := context.WithTimeout(r.ctx, r.engine.config.Timeout/2)
+	defer cancel()
+	_, err := r.control.attempt(ctx, call)
 	switch {
 	case isFinal(err):
 		r.fail(err)
@@ -121,7 +149,12 @@ func (s *server) write(_ context.Context, request *rpc.Request) ([]byte, error) 
 	if len(data) != chain.Size() {
 		return nil, rpc.Errorf(rpc.InvalidArgument, "a write of %d bytes came with %d", chain.Size(), len(data))
 	}
-	return nil, s.useSlices(&chain, RemoteWrite, func(memory [][]byte) error { return scatter(memory, data) })
+	return nil, s.useSlices(&chain, RemoteWrite, func(memory [][]byte) error {
+		if time.Since(s.began) >= chain.Deadline {
+			return rpc.Errorf(rpc.Aborted, "the write came so late that its holder may have given it up")
+		}
+		return scatter(memory, data)
+	})
 }
 
 // useSlices makes the checks that a card would, and calls use with the memory of

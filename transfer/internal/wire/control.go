@@ -49,6 +49,8 @@ type Empty struct{}
 // HelloReply names the run of the engine that answers.
 type HelloReply struct {
 	Run uint64 `json:"run"`
+	// Clock is the time since the run began.
+	Clock time.Duration `json:"clock"`
 }
 
 // A Holder is one opening of a ticket.

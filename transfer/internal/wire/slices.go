@@ -3,6 +3,7 @@ package wire
 import (
 	"encoding/binary"
 	"errors"
+	"time"
 )
 
 // The methods that move data over TCP. A request is a Chain. The bytes of its
@@ -22,6 +23,8 @@ const (
 type Chain struct {
 	Path   Path
 	Slices []Slice
+	// Deadline is the owner's [HelloReply.Clock] from which on it refuses a write.
+	Deadline time.Duration
 }
 
 // A Slice is a range of one of a ticket's parts.
@@ -34,6 +37,7 @@ type Slice struct {
 // On the wire the ticket's text follows the header, and the slices follow that.
 type chainHeader struct {
 	Holder, Generation          uint64
+	Deadline                    time.Duration
 	Index, TicketLength, Slices uint16
 }
 
@@ -42,7 +46,7 @@ var errChain = errors.New("a malformed list of slices")
 // Append encodes the chain.
 func (c *Chain) Append(data []byte) []byte {
 	header := chainHeader{
-		Holder: c.Path.ID, Generation: c.Path.Generation, Index: uint16(c.Path.Index),
+		Holder: c.Path.ID, Generation: c.Path.Generation, Deadline: c.Deadline, Index: uint16(c.Path.Index),
 		TicketLength: uint16(len(c.Path.Ticket)), Slices: uint16(len(c.Slices)),
 	}
 	// Append fails only for a type whose size isn't fixed.
@@ -72,6 +76,7 @@ func ParseChain(data []byte) (c Chain, rest []byte, err error) {
 	data = data[header.TicketLength:]
 
 	c.Path = Path{Holder: holder, Index: int(header.Index), Generation: header.Generation}
+	c.Deadline = header.Deadline
 	c.Slices = make([]Slice, header.Slices)
 	n, err = binary.Decode(data, binary.BigEndian, c.Slices)
 	if err != nil || c.Size() > MaxChainBytes {

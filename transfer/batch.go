@@ -44,7 +44,7 @@ type Batch struct {
 	Op    Op
 	Items []Item
 	// Notification, unless it is nil, goes to the owner's [Ticket.Receive] once
-	// every item has succeeded.
+	// every item has succeeded. It needs no items, and then either Op will do.
 	Notification []byte
 
 	remote *Remote
@@ -71,8 +71,8 @@ func (r *Remote) Write(ctx context.Context, items ...Item) error {
 // When Do returns, for any reason, no device touches the batch's local memory
 // and no write of it is on its way. So if ctx ends, Do first waits for what was
 // already posted: a moment on a working path, and at most twice
-// [Config.Timeout] for a dead owner. The one exception is a write that failed
-// with [ErrUnreachable]: see "No late writes" in docs/transfer.md.
+// [Config.Timeout] for a silent owner. The one exception is a write whose error
+// matches [ErrUnreachable]: see "No late writes" in docs/guides/transfer.md.
 func (r *Remote) Do(ctx context.Context, b *Batch) error {
 	b.done = nil
 	if r.start(ctx, b) {
@@ -96,7 +96,8 @@ func (r *Remote) Go(ctx context.Context, b *Batch) {
 	}()
 }
 
-// Done returns a channel that is closed when a batch started by [Remote.Go] has ended.
+// Done returns a channel that is closed when a batch started by [Remote.Go] has
+// ended. For any other batch it returns nil.
 func (b *Batch) Done() <-chan struct{} { return b.done }
 
 // Wait waits for the end of the batch, and returns what [Remote.Do] would.

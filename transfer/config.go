@@ -18,9 +18,10 @@ const (
 	MaxParts = 8192
 	// MaxNotification is the size of the longest notification.
 	MaxNotification = 4096
-	// MaxWaitingNotifications is how many notifications a ticket keeps until
-	// they are received. Further ones wait in their holders.
-	MaxWaitingNotifications = 4096
+
+	// A ticket keeps this many notifications until they are received. Further
+	// ones wait in their holders.
+	maxWaitingNotifications = 4096
 
 	maxQueuePairs     = 8
 	maxServiceLevel   = 15
@@ -31,7 +32,7 @@ const (
 // Config holds the settings of an [Engine]. The zero value suits most.
 type Config struct {
 	// Devices has the RDMA devices to use, each by its name or by one of its IP
-	// addresses. The default is all that are usable.
+	// addresses. The default is all that are usable, at Open or later.
 	Devices []string
 	// TCP moves the data over TCP, and opens no device. Both ends must set it.
 	TCP bool
@@ -65,7 +66,8 @@ type Config struct {
 	// Remotes. The default is 4,096.
 	MaxPeers int
 
-	// Logger is told when a path fails or recovers. The default is [slog.Default].
+	// Logger is told when a path or a device fails or recovers. The default is
+	// [slog.Default].
 	Logger *slog.Logger
 }
 

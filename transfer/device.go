@@ -2,6 +2,7 @@ package transfer
 
 import (
 	"errors"
+	"fmt"
 	"maps"
 	"net"
 	"slices"
@@ -77,13 +78,27 @@ func (e *Engine) onEachDevice(use func(*port, *device) error) error {
 		if errors.Is(err, uverbs.ErrDeviceRemoved) || errors.Is(err, net.ErrClosed) {
 			missing++
 		} else if err != nil {
-			return err
+			return e.explainMemlock(err)
 		}
 	}
 	if missing > 0 && missing == len(e.ports) {
 		return uverbs.ErrDeviceRemoved
 	}
 	return nil
+}
+
+// explainMemlock says why memory that fits the limit once may still be refused.
+func (e *Engine) explainMemlock(err error) error {
+	ports := 0
+	for _, p := range e.ports {
+		if p.device.Load() != nil {
+			ports++
+		}
+	}
+	if _, short := errors.AsType[*uverbs.MemlockError](err); !short || ports < 2 {
+		return err
+	}
+	return fmt.Errorf("%w\nThe memory counts once for each of the %d ports in use; naming fewer devices needs less", err, ports)
 }
 
 // watchDevice opens a port's device again after each removal or reset.
@@ -116,6 +131,11 @@ func (e *Engine) reopen(p *port) error {
 	if err != nil {
 		return err
 	}
+	return e.attach(p, d)
+}
+
+// attach gives a port its device, and registers the engine's memory there.
+func (e *Engine) attach(p *port, d *device) error {
 	// What is registered from now on finds the device by itself.
 	p.device.Store(d)
 	if err := e.restore(p, d); err != nil {

@@ -13,11 +13,12 @@ var (
 	ErrBadTicket = errors.New("not a valid ticket")
 	// ErrRevoked means that the owner revoked the ticket, or closed a region of it
 	// or its engine.
-	ErrRevoked = errors.New("the owner revoked the ticket, or closed one of its regions")
+	ErrRevoked = errors.New("the owner revoked the ticket, or closed its memory")
 	// ErrOwnerGone means that the engine which made the ticket has ended.
 	ErrOwnerGone = errors.New("the ticket's owner has ended")
 	// ErrUnreachable means that the owner couldn't be reached within
-	// [Config.Timeout]. A later batch may succeed.
+	// [Config.Timeout]. A later batch may succeed. It is the only error after
+	// which a write may still land.
 	ErrUnreachable = errors.New("the owner can't be reached")
 	// ErrInvalid means that an argument or an item was refused, as for being
 	// out of bounds. Nothing was sent.

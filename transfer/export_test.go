@@ -11,6 +11,8 @@ const (
 	WindowChains = windowChains
 )
 
+const MaxWaitingNotifications = maxWaitingNotifications
+
 func (t *Ticket) queuePairs() (all []*uverbs.QP) {
 	t.mu.Lock()
 	defer t.mu.Unlock()

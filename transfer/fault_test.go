@@ -2,6 +2,7 @@ package transfer_test
 
 import (
 	"context"
+	"errors"
 	"net/netip"
 	"slices"
 	"testing"
@@ -24,11 +25,17 @@ func TestHeldWriteNeverLands(t *testing.T) {
 	t.Parallel()
 	proxy := suite.NewProxy(t)
 	r := suite.NewRig(t, suite.Behind(t, impatient(overTCP()), proxy), 1000)
-	proxy.Hold(true)
-	check.OK(t, r.Remote.Write(t.Context(), r.Whole()))
+	// A path now and then asks for the owner's clock first, and then only that is held.
+	check.Eventually(t, "a write to be held", func() bool {
+		r.RoundTrip(t)
+		suite.Scramble(r.Local.Bytes())
+		proxy.Hold(true)
+		check.OK(t, r.Remote.Write(t.Context(), r.Whole()))
+		return proxy.Held.Load() >= 1000
+	})
 	suite.Same(t, "after the write", r.Owned.Bytes(), r.Local.Bytes())
-	if _, failures := suite.Totals(r.Remote); failures == 0 || proxy.Held.Load() < 1000 {
-		t.Fatalf("%d paths failed, and %d bytes were held", failures, proxy.Held.Load())
+	if _, failures := suite.Totals(r.Remote); failures == 0 {
+		t.Fatal("no path failed")
 	}
 
 	clear(r.Owned.Bytes())
@@ -46,20 +53,60 @@ func TestWriteThatCouldNotBeFencedNeverLands(t *testing.T) {
 	ends := suite.Behind(t, overTCP(), proxy)
 	ends.Holder.Timeout = 2 * time.Second
 	r := suite.NewRig(t, ends, 1000)
-	r.RoundTrip(t)
-	clear(r.Owned.Bytes())
-	proxy.Cut()
-	check.Is(t, r.Remote.Write(t.Context(), r.Whole()), transfer.ErrUnreachable)
+	check.Eventually(t, "a write to be held, and not the call for the clock", func() bool {
+		proxy.Release()
+		suite.AwaitPaths(t, r.Remote)
+		r.RoundTrip(t)
+		clear(r.Owned.Bytes())
+		before := proxy.Held.Load()
+		proxy.Cut()
+		check.Is(t, r.Remote.Write(t.Context(), r.Whole()), transfer.ErrUnreachable)
+		return proxy.Held.Load()-before >= 1000
+	})
 	check.OK(t, r.Remote.Close())
-	if proxy.Held.Load() < 1000 {
-		t.Fatalf("only %d bytes were held", proxy.Held.Load())
-	}
 	proxy.Release()
 	reader := suite.Connect(t, r.Holder, r.Ticket.String())
 	for range 50 {
 		check.OK(t, reader.Read(t.Context(), r.Whole()))
 	}
 	suite.Same(t, "after the write arrived", r.Local.Bytes(), make([]byte, 1000))
+}
+
+func TestCancelledWriteSaysThatItCouldNotBeFenced(t *testing.T) {
+	t.Parallel()
+	proxy := suite.NewProxy(t)
+	ends := suite.Behind(t, overTCP(), proxy)
+	ends.Holder.Timeout = 2 * time.Second
+	r := suite.NewRig(t, ends, 1<<20)
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	batch := suite.Endless(t, ctx, r.Remote, transfer.Write, r.Whole())
+	proxy.Cut()
+	check.Eventually(t, "a path to fail", func() bool {
+		_, failures := suite.Totals(r.Remote)
+		return failures > 0
+	})
+	cancel()
+	check.Is(t, batch.Wait(), context.Canceled)
+	check.Is(t, batch.Wait(), transfer.ErrUnreachable, "may still land")
+}
+
+func TestRevokedWriteNeedsNoFence(t *testing.T) {
+	t.Parallel()
+	proxy := suite.NewProxy(t)
+	r := suite.NewRig(t, suite.Behind(t, impatient(overTCP()), proxy), 1000)
+	r.RoundTrip(t)
+	proxy.Hold(true)
+	batch := transfer.Batch{Op: transfer.Write, Items: []transfer.Item{r.Whole()}}
+	r.Remote.Go(t.Context(), &batch)
+	check.Eventually(t, "the write to be held", func() bool { return proxy.Held.Load() > 0 })
+	check.OK(t, r.Ticket.Revoke())
+	check.Eventually(t, "the holder to hear of it", func() bool { return r.Remote.Read(t.Context()) != nil })
+	proxy.Cut()
+	check.Is(t, batch.Wait(), transfer.ErrRevoked)
+	if errors.Is(batch.Wait(), transfer.ErrUnreachable) {
+		t.Errorf("the holder tried to reach the owner: %v", batch.Wait())
+	}
 }
 
 func TestNotificationComesOnceThoughItsReplyIsLost(t *testing.T) {

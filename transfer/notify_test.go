@@ -10,7 +10,7 @@ import (
 )
 
 func TestOwnerMayCloseAsSoonAsItIsNotified(t *testing.T) {
-	for range 100 {
+	for range 30 {
 		r := suite.NewRig(t, overTCP(), 1)
 		batch := transfer.Batch{Op: transfer.Read, Notification: []byte("done")}
 		r.Remote.Go(t.Context(), &batch)

@@ -170,9 +170,16 @@ func (p *path) carry(link link) (completed int, err error) {
 	}
 }
 
-// fence has the owner destroy its end of a link that failed with cause.
+// fence has the owner destroy its end of a link that failed with cause. If a
+// write on that link may still land, the error matches ErrUnreachable.
 func (p *path) fence(cause error) error {
 	r := p.remote
+	r.mu.Lock()
+	ended := r.err
+	r.mu.Unlock()
+	if isFinal(ended) { // the owner has destroyed all its ends
+		return ended
+	}
 	err := r.call(r.ctx, func(ctx context.Context, client *rpc.Client) error {
 		_, err := wire.Fence.Call(ctx, client, new(p.id()))
 		return err
@@ -180,7 +187,10 @@ func (p *path) fence(cause error) error {
 	if err == nil || isFinal(err) {
 		return err
 	}
-	return fmt.Errorf("the path %s failed (%w), and then: %w", p.name, cause, err)
+	if !errors.Is(err, ErrUnreachable) {
+		err = fmt.Errorf("%w: %w", ErrUnreachable, err)
+	}
+	return fmt.Errorf("a write may still land: the path %s failed (%w), and then: %w", p.name, cause, err)
 }
 
 func (p *path) id() wire.Path {

@@ -2,13 +2,11 @@ package transfer
 
 import (
 	"errors"
-	"fmt"
 	"net"
 	"net/netip"
 	"slices"
 	"sync/atomic"
 
-	"github.com/goverbs/goverbs/internal/kernel/ifaddr"
 	"github.com/goverbs/goverbs/transfer/internal/wire"
 	"github.com/goverbs/goverbs/uverbs"
 )
@@ -18,32 +16,81 @@ import (
 type port struct {
 	index    int // in Engine.ports
 	selector uverbs.Selector
-	address  uverbs.Address         // the best at the time of opening
-	node     int                    // its NUMA node
 	device   atomic.Pointer[device] // nil while there is none
+
+	// A dormant port has never been usable. Its address and node are set before
+	// it gets a device, and are fixed once dormant is cleared.
+	dormant atomic.Bool
+	address uverbs.Address // the best at that time
+	node    int            // its NUMA node
 }
 
 // openPorts opens the named devices or, if none is named, all usable ones.
 func (e *Engine) openPorts() error {
-	addresses, err := chooseAddresses(e.config.Devices)
+	usable, dormant, err := choosePorts(e.config.Devices)
 	if err != nil {
 		return err
 	}
-	if len(addresses) > wire.MaxPorts {
-		return limitf("an engine uses at most %d ports, not %d; choose some with Config.Devices", wire.MaxPorts, len(addresses))
+	if len(usable) > wire.MaxPorts {
+		return limitf("an engine uses at most %d ports, not %d; choose some with Config.Devices", wire.MaxPorts, len(usable))
 	}
-	for i, chosen := range addresses {
-		d, err := openDevice(chosen.Device)
-		if err != nil {
+	for _, chosen := range usable {
+		p := e.addPort(chosen.selector)
+		if err := e.takeUp(p, chosen.Address); err != nil {
 			return err
 		}
-		d.complete.Store(true)
-		p := &port{index: i, selector: chosen.selector, address: chosen.Address, node: d.Device().NUMANode}
-		p.device.Store(d)
-		e.ports = append(e.ports, p)
 		e.watchers.Go(func() { e.watchDevice(p) })
 	}
+	for _, selector := range dormant[:min(len(dormant), wire.MaxPorts-len(usable))] {
+		p := e.addPort(selector)
+		e.watchers.Go(func() {
+			if e.awaitPort(p) {
+				e.watchDevice(p)
+			}
+		})
+	}
 	return nil
+}
+
+func (e *Engine) addPort(selector uverbs.Selector) *port {
+	p := &port{index: len(e.ports), selector: selector}
+	p.dormant.Store(true)
+	e.ports = append(e.ports, p)
+	return p
+}
+
+// takeUp puts a dormant port to use.
+func (e *Engine) takeUp(p *port, address uverbs.Address) error {
+	d, err := openDevice(address.Device)
+	if err != nil {
+		return err
+	}
+	p.address, p.node = address, d.Device().NUMANode
+	if err := e.attach(p, d); err != nil {
+		return err
+	}
+	p.dormant.Store(false)
+	return nil
+}
+
+// awaitPort takes up a dormant port once it is usable, and reports whether it did.
+// Until then the port costs no locked memory: many are never cabled.
+func (e *Engine) awaitPort(p *port) bool {
+	log := e.config.Logger.With("device", p.selector.Device, "port", p.selector.Port)
+	for sleep(e.watching, e.config.Timeout) {
+		address, err := uverbs.Choose(p.selector)
+		if err != nil {
+			continue
+		}
+		// Trying again would take locked memory from the working ports each time.
+		if err := e.takeUp(p, address); err != nil {
+			log.Warn("transfer: a port has come up, but can't be used", "err", err)
+			return false
+		}
+		log.Info("transfer: a port has come up")
+		return true
+	}
+	return false
 }
 
 func (e *Engine) closePorts() (err error) {
@@ -55,76 +102,10 @@ func (e *Engine) closePorts() (err error) {
 	return err
 }
 
-type chosenAddress struct {
-	uverbs.Address
-	selector uverbs.Selector // finds the port again
-}
-
-func chooseAddresses(names []string) ([]chosenAddress, error) {
-	wanted := len(names) > 0
-	if !wanted {
-		names = []string{""}
-	}
-	var chosen []chosenAddress
-	for _, name := range names {
-		if wanted && name == "" {
-			return nil, invalidf("Devices has an empty name")
-		}
-		found, err := addressesOf(name)
-		if err != nil {
-			return nil, err
-		}
-		for _, address := range found {
-			if !slices.ContainsFunc(chosen, func(c chosenAddress) bool { return c.Address == address.Address }) {
-				chosen = append(chosen, address)
-			}
-		}
-	}
-	return chosen, nil
-}
-
-// addressesOf returns the usable ports that have an IP address, that belong to
-// a named device or, for "", all of them.
-func addressesOf(name string) ([]chosenAddress, error) {
-	selector := uverbs.Selector{Device: name}
-	if ip, err := netip.ParseAddr(name); err == nil {
-		if ip, err = ifaddr.NameZone(ip); err != nil {
-			return nil, err
-		}
-		selector = uverbs.Selector{Source: ip}
-	}
-	best, err := uverbs.Choose(selector)
-	if err != nil {
-		return nil, fmt.Errorf("%w\nWithout RDMA, both ends can ask for TCP", err)
-	}
-	if selector.Source.IsValid() {
-		selector.Port = best.Port
-		return []chosenAddress{{best, selector}}, nil
-	}
-
-	devices, err := uverbs.Devices()
-	if err != nil {
-		return nil, err
-	}
-	var found []chosenAddress
-	for _, device := range devices {
-		if name != "" && device.Name != name {
-			continue
-		}
-		for number := 1; number <= device.Ports; number++ {
-			selector := uverbs.Selector{Device: device.Name, Port: number}
-			if address, err := uverbs.Choose(selector); err == nil {
-				found = append(found, chosenAddress{address, selector})
-			}
-		}
-	}
-	if len(found) == 0 {
-		return nil, fmt.Errorf("%w: port %d of %s has just gone down", uverbs.ErrNoDevice, best.Port, best.Device)
-	}
-	return found, nil
-}
-
 func (p *port) describe() wire.Port {
+	if p.dormant.Load() {
+		return wire.Port{Dormant: true}
+	}
 	return wire.Port{Device: p.address.Device, GID: p.address.GID, Ethernet: p.address.GIDType != uverbs.InfiniBand}
 }
 

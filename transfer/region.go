@@ -18,7 +18,7 @@ import (
 // Access says what may be done to memory.
 type Access uint8
 
-// The access flags.
+// The access flags. Combine them with |.
 const (
 	// Local memory serves this engine's own batches, and can't be exported.
 	Local Access = 0
@@ -26,8 +26,8 @@ const (
 	RemoteRead Access = 1 << 0
 	// RemoteWrite lets them write.
 	RemoteWrite Access = 1 << 1
-	// ReadOnly marks a region that can't be written at all, such as a file
-	// that is mapped for reading.
+	// ReadOnly marks memory that this process itself can't write, such as a file
+	// that is mapped for reading. To let holders only read, RemoteRead is enough.
 	ReadOnly Access = 1 << 2
 
 	remoteAccess = RemoteRead | RemoteWrite

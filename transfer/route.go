@@ -26,8 +26,9 @@ type route struct {
 func planRoutes(local []*port, owner []wire.Port, queuePairs int) []route {
 	var pairs []route
 	for _, p := range local {
+		own := p.describe()
 		for i, other := range owner {
-			if p.describe().Ethernet == other.Ethernet {
+			if !own.Dormant && !other.Dormant && own.Ethernet == other.Ethernet {
 				pairs = append(pairs, route{local: p, owner: other, ownerIndex: i, standby: true})
 			}
 		}

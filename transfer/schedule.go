@@ -192,6 +192,9 @@ func (r *Remote) giveBack(chains []chain, cause error) {
 		w.troubled = true
 		if w.cause == nil {
 			w.cause = cause
+		} else if errors.Is(cause, ErrUnreachable) && !errors.Is(w.cause, ErrUnreachable) {
+			// Whatever stopped the batch, its caller must learn that a write may still land.
+			w.cause = fmt.Errorf("%w; %w", w.cause, cause)
 		}
 		r.settleLocked(c.batch)
 	}

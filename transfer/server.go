@@ -189,7 +189,7 @@ func (s *server) open(_ context.Context, holder *wire.Holder) (*wire.OpenReply, 
 	return reply, s.inSession(*holder, func(session *session) error {
 		reply.Access = uint8(session.ticket.access)
 		for _, part := range session.ticket.parts {
-			reply.Sizes = append(reply.Sizes, part.Length)
+			reply.Sizes = append(reply.Sizes, part.length)
 		}
 		return nil
 	})

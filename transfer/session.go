@@ -235,7 +235,7 @@ func (s *session) notify(n *wire.Notification) error {
 		return rpc.Errorf(rpc.InvalidArgument, "a notification has at most %d bytes", MaxNotification)
 	case n.Age > time.Since(s.began):
 		return rpc.Errorf(rpc.Aborted, "the holder was away for so long that the owner can't tell whether it has had this notification")
-	case len(t.notifications) >= MaxWaitingNotifications:
+	case len(t.notifications) >= maxWaitingNotifications:
 		return rpc.Errorf(wire.CodeLimit, "%d notifications wait for the owner to receive them", len(t.notifications))
 	}
 	s.notified = n.Sequence

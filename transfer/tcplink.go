@@ -188,7 +188,7 @@ func (t *Ticket) memoryOf(list []wire.Slice, access Access) ([][]byte, error) {
 	memory := make([][]byte, len(list))
 	for i, slice := range list {
 		offset, length := int(slice.Offset), int(slice.Length)
-		if int(slice.Part) >= len(t.parts) || !within(offset, length, t.parts[slice.Part].Length) {
+		if int(slice.Part) >= len(t.parts) || !within(offset, length, t.parts[slice.Part].length) {
 			return nil, rpc.Errorf(rpc.OutOfRange, "slice %d is out of bounds", i)
 		}
 		memory[i] = t.parts[slice.Part].bytes()[offset:][:length]

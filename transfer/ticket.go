@@ -74,13 +74,13 @@ func (t *Ticket) check() error {
 		return limitf("a ticket has at most %d parts, not %d", MaxParts, len(t.parts))
 	}
 	for i, part := range t.parts {
-		switch r := part.Region; {
+		switch r := part.region; {
 		case r == nil || r.engine != t.engine:
 			return invalidf("part %d has no region of this engine", i)
-		case part.Length == 0:
+		case part.length == 0:
 			return invalidf("part %d is empty", i)
-		case !within(part.Offset, part.Length, r.size):
-			return invalidf("part %d is out of bounds: %d bytes at %d, in a region of %d", i, part.Length, part.Offset, r.size)
+		case !within(part.offset, part.length, r.size):
+			return invalidf("part %d is out of bounds: %d bytes at %d, in a region of %d", i, part.length, part.offset, r.size)
 		case t.access&^r.access != 0:
 			return invalidf("the ticket would give %v, but the region of part %d was registered as %v", t.access, i, r.access)
 		}
@@ -116,12 +116,12 @@ func (e *Engine) enterTicket(t *Ticket) error {
 		return limitf("the engine has its %d tickets (Config.MaxTickets); revoke those that are done", len(e.tickets))
 	}
 	for i, part := range t.parts {
-		if part.Region.closed.Load() {
+		if part.region.closed.Load() {
 			return fmt.Errorf("part %d: %w", i, errRegionClosed)
 		}
 	}
 	for _, part := range t.parts {
-		part.Region.tickets[t] = struct{}{}
+		part.region.tickets[t] = struct{}{}
 	}
 	e.lastTicket++
 	t.number = e.lastTicket
@@ -246,7 +246,7 @@ func (t *Ticket) revoke() (err error) {
 	defer e.mu.Unlock()
 	delete(e.tickets, t.number)
 	for _, part := range t.parts {
-		delete(part.Region.tickets, t)
+		delete(part.region.tickets, t)
 	}
 	return err
 }

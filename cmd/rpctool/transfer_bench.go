@@ -89,9 +89,9 @@ Other users can see a command line: for a TICKET of -, it is read from standard 
 		case err != nil:
 			return err
 		case result.Corrupt > 0:
-			return fmt.Errorf("%d blocks had wrong bytes", result.Corrupt)
+			return fmt.Errorf("%d of the blocks had wrong bytes", result.Corrupt)
 		case result.Errors > 0:
-			return fmt.Errorf("%d batches failed, the first with: %w", result.Errors, result.FirstError)
+			return fmt.Errorf("%d of the batches failed, the first with: %w", result.Errors, result.FirstError)
 		}
 		return nil
 	}
@@ -131,6 +131,9 @@ func setTransferSource(config *transfer.Config, source string) (err error) {
 
 func ticketArgument(argument string) (string, error) {
 	const pastAnyTicket = 1 << 20
+	if info, err := os.Stat(argument); argument != "-" && err == nil && !info.IsDir() {
+		return "", cli.Usagef("%q is a file; to read the ticket from it, give - as TICKET and the file as standard input", argument)
+	}
 	if argument != "-" {
 		return argument, nil
 	}

@@ -90,6 +90,7 @@ func linkLocalOf(t *testing.T, d testenv.Device) netip.Addr {
 func TestTransferUsage(t *testing.T) {
 	wantFailure(t, 2, "is not ADDR:PORT", "transfer", "serve", "rdma://localhost:1")
 	wantFailure(t, 2, "must be read or write", "transfer", "bench", "x", "--op", "send")
+	wantFailure(t, 2, "is a file", "transfer", "bench", "transfer_test.go")
 	wantFailure(t, 2, "more than the limit", "transfer", "bench", "x", "--block", "4000000T")
 }
 

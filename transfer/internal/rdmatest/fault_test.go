@@ -58,6 +58,33 @@ func TestUnpluggedPathIsLeftAndTakenBack(t *testing.T) {
 	})
 }
 
+func TestPortThatWasDownAtOpenIsTakenUp(t *testing.T) {
+	ends := acrossTheWire(t)
+	a, _ := testenv.Devices()
+	ends.Owner.Devices, ends.Holder.Devices = nil, nil
+	ends.Owner.Timeout, ends.Holder.Timeout = 3*time.Second, 3*time.Second
+	plug := a.Unplug(t)
+	r := suite.NewRig(t, ends, 1<<20)
+	if paths := r.Remote.Paths(); len(paths) != 1 {
+		t.Fatalf("with one port down, the paths are %+v", paths)
+	}
+	r.RoundTrip(t)
+
+	// The region and the ticket are older than the port.
+	plug()
+	check.Eventually(t, "both ends to have both ports", func() bool {
+		time.Sleep(200 * time.Millisecond)
+		check.OK(t, r.Remote.Close())
+		r.Remote = suite.Connect(t, r.Holder, r.Ticket.String())
+		return len(r.Remote.Paths()) == 4
+	})
+	check.Eventually(t, "the new port to carry bytes", func() bool {
+		r.RoundTrip(t)
+		path := pathTo(t, r.Remote, a)
+		return path.Device == a.Name && path.Bytes > 0
+	})
+}
+
 func TestRemovedDevicesAreTakenBack(t *testing.T) {
 	r := suite.NewRig(t, acrossTheWire(t), 100_000)
 	a, b := testenv.Devices()

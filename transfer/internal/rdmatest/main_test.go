@@ -99,6 +99,22 @@ var memlockRole = testenv.NewRole("memlock", func([]string) error {
 	return err
 })
 
+// This role has 2 MiB too, which holds its region once but not twice.
+var twoPortsRole = testenv.NewRole("two ports", func([]string) error {
+	engine := check.Must(transfer.Open(transfer.Config{Devices: namesOf(testenv.Devices())}))
+	defer engine.Close()
+	_, err := engine.Alloc(1<<20, transfer.Local)
+	fmt.Println(err)
+	return nil
+})
+
+func TestMemlockErrorSaysThatEachPortCounts(t *testing.T) {
+	got := testenv.Run(t, testenv.Command{Role: twoPortsRole, NonRoot: true, Memlock: 2 << 20}).Stdout
+	if !strings.Contains(got, "ulimit -l") || !strings.Contains(got, "each of the 2 ports") {
+		t.Errorf("the error is %q", got)
+	}
+}
+
 func TestLockedMemoryIsCountedAndGivenBack(t *testing.T) {
 	testenv.Run(t, testenv.Command{Role: memlockRole, NonRoot: true, Memlock: 2 << 20})
 }

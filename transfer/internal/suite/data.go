@@ -45,7 +45,8 @@ func testScatteredItems(t *testing.T, ends Ends) {
 	ends.Holder.QueuePairs = 2
 	owner, holder := Open(t, ends.Owner), Open(t, ends.Holder)
 	owned := Random(t, owner, 2*size+3*margin, ReadWrite)
-	parts := []transfer.Part{owned.Part(2*margin+size, size), owned.Part(margin, size)}
+	starts := []int{2*margin + size, margin}
+	parts := []transfer.Part{owned.Part(starts[0], size), owned.Part(starts[1], size)}
 	remote := Connect(t, holder, Export(t, owner, ReadWrite, parts...).String())
 	if got := remote.Sizes(); !slices.Equal(got, []int{size, size}) || remote.Access() != ReadWrite {
 		t.Fatalf("the ticket has the parts %v, and %v", got, remote.Access())
@@ -75,7 +76,7 @@ func testScatteredItems(t *testing.T, ends Ends) {
 		wantLocal := [][]byte{slices.Clone(locals[0].Bytes()), slices.Clone(locals[1].Bytes())}
 		for _, item := range items {
 			here := wantLocal[item.Part][item.LocalOffset:][:item.Length]
-			there := wantOwned[parts[item.Part].Offset+item.RemoteOffset:][:item.Length]
+			there := wantOwned[starts[item.Part]+item.RemoteOffset:][:item.Length]
 			if op == transfer.Write {
 				copy(there, here)
 			} else {

@@ -73,6 +73,8 @@ type Port struct {
 	Device   string     `json:"device"`
 	GID      uverbs.GID `json:"gid"`
 	Ethernet bool       `json:"ethernet"`
+	// Dormant says that it has never been usable. The other fields are then empty.
+	Dormant bool `json:"dormant"`
 }
 
 // A Class is a type-of-service byte and a service level. Zero means not set.

@@ -19,12 +19,16 @@ import (
 // stream slowly, and the rest call now and then. Their failures don't count.
 var nuisanceRole = newRole("nuisance", func(ctx context.Context, j job, _ *suite.Ledger) error {
 	var all sync.WaitGroup
-	for i := range j.Clients {
+	var clients []*rpc.Client
+	for range j.Clients {
 		c, err := rpc.Dial(ctx, j.URL, j.Config)
 		if err != nil {
 			return err
 		}
 		defer c.Close()
+		clients = append(clients, c)
+	}
+	for i, c := range clients {
 		act, copies := func() { occasionalCall(ctx, c) }, 1
 		switch i {
 		case 0:

@@ -8,6 +8,7 @@ package rpc
 
 import (
 	"errors"
+	"fmt"
 	"slices"
 	"time"
 
@@ -298,6 +299,10 @@ func (c *clientConn) trimLocked() {
 }
 
 func (c *clientConn) failedLocked() {
+	// A server whose Read or Write fails can no longer say so.
+	if c.offers.Len()+c.rooms > 0 && errors.Is(c.err, link.ErrPeerClosed) {
+		c.err = fmt.Errorf("%w during a large message; if only those fail, the path may drop full-size packets, which rpctool doctor tests", c.err)
+	}
 	c.subchannel.retireLocked(c)
 	lost := errClientClosed
 	if !errors.Is(c.err, errClientClosed) {

@@ -107,6 +107,7 @@ func (r *registry) attach(domain link.Domain, log *slog.Logger) {
 		return
 	}
 	for _, entry := range r.snapshot() {
+		r.forgetUnused(entry)
 		if entry.regions[domain] != nil {
 			continue
 		}
@@ -121,7 +122,22 @@ func (r *registry) attach(domain link.Domain, log *slog.Logger) {
 	}
 }
 
-// detach comes before a connection lets go of its domain.
+// forgetUnused deregisters memory from the domains that no connection is likely
+// to have again, such as that of a failed card. The caller holds r.registering.
+func (r *registry) forgetUnused(entry *registration) {
+	for domain, region := range entry.regions {
+		if r.domains[domain] > 0 || domain.Lasting() {
+			continue
+		}
+		r.mu.Lock()
+		delete(entry.regions, domain)
+		r.mu.Unlock()
+		_ = region.Free() // it fails only on a device that is gone
+	}
+}
+
+// detach comes before a connection lets go of its domain. The memory stays
+// registered there, because the next connection would wait for that again.
 func (r *registry) detach(domain link.Domain) {
 	r.registering.Lock()
 	defer r.registering.Unlock()

@@ -45,7 +45,7 @@ func addStreamFlags(cmd *cobra.Command, stripUsage string) *streamFlags {
 	flags.IntVar(&s.sources.Offset, "id-offset", 0, "the source id's `offset` in the packet")
 	s.format = addFormatFlags(cmd)
 	tosFlag(cmd, &s.tos)
-	flags.Uint8Var(&s.serviceLevel, "service-level", 0, "the service `level` on InfiniBand, 0 to 15")
+	flags.Uint8Var(&s.serviceLevel, "sl", 0, "the service `level` on InfiniBand, 0 to 15")
 	return s
 }
 

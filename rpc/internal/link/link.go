@@ -107,6 +107,8 @@ type Domain interface {
 	// Register makes the caller's memory usable, and holds the domain until the
 	// region is freed.
 	Register(memory []byte) (*pool.Region, error)
+	// Lasting tells whether links are still likely to come once it has none.
+	Lasting() bool
 }
 
 // A Sink is the engine's side of a link. The poller calls its methods one at

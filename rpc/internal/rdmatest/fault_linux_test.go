@@ -3,6 +3,7 @@ package rdmatest
 import (
 	"context"
 	"errors"
+	"log/slog"
 	"math/rand/v2"
 	"os"
 	"path/filepath"
@@ -32,7 +33,7 @@ func TestSoakLargestMessageUnderLoss(t *testing.T) {
 func echoOverBadPath(t *testing.T, size int) {
 	testenv.CheckLeaks(t)
 	a, b := testenv.Devices()
-	cfg := rpc.Config{RDMA: rpc.RDMAConfig{ACKTimeout: ms(30)}}
+	cfg := rpc.Config{RDMA: rpc.RDMAConfig{ACKTimeout: ms(30)}, Logger: slog.Default()}
 	for _, mtu := range []int{4096, 1024} {
 		if mtu == 1024 {
 			b.SetMTU(t, 1500)
@@ -45,6 +46,9 @@ func echoOverBadPath(t *testing.T, size int) {
 				suite.Echo(t, c, size)
 			}
 			loss.Clear()
+			if t.Failed() {
+				return
+			}
 			if client, server := c.Connections()[0].MTU, s.Connections()[0].MTU; client != mtu || server != mtu {
 				t.Errorf("the MTUs are %d and %d, want %d", client, server, mtu)
 			}
@@ -54,6 +58,14 @@ func echoOverBadPath(t *testing.T, size int) {
 			check.OK(t, c.Close())
 		}
 	}
+}
+
+func TestErrorOfABlackHoleNamesIt(t *testing.T) {
+	_, b := testenv.Devices()
+	_, c := overWire().Pair(t, rpc.Config{RDMA: rpc.RDMAConfig{ACKTimeout: ms(30)}})
+	b.SetWireMTU(t, 1500)
+	_, err := c.Call(suite.Context(t), "echo", make([]byte, 100_000), nil)
+	check.Says(t, err, "drop full-size packets")
 }
 
 func TestStoppedServer(t *testing.T) {

@@ -38,6 +38,8 @@ func (d *domain) Take(size int) pool.Span {
 
 func (d *domain) Register(memory []byte) (*pool.Region, error) { return d.register(memory, 0), nil }
 
+func (*domain) Lasting() bool { return true }
+
 func (d *domain) register(memory []byte, charged int) *pool.Region {
 	key := lastKey.Add(1)
 	if d.exposed {

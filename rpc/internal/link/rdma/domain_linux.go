@@ -230,3 +230,9 @@ func (d *domain) Register(memory []byte) (*pool.Region, error) {
 	region.ReadOnly = readOnly
 	return region, nil
 }
+
+// Lasting implements [link.Domain]. A client's server may move to another address.
+func (d *domain) Lasting() bool {
+	_, err := d.key.device.Port(1)
+	return !d.hub.client && !errors.Is(err, uverbs.ErrDeviceRemoved)
+}

@@ -21,7 +21,11 @@ func memoryAt(address, size uint64) []byte {
 }
 
 // canPopulate reports whether the kernel has MADV_POPULATE_READ, as from 5.14 on.
-var canPopulate = sync.OnceValue(func() bool { return unix.Madvise(nil, unix.MADV_POPULATE_READ) == nil })
+var canPopulate = sync.OnceValue(func() bool {
+	// Not unix.Madvise, whose address for no bytes is not aligned to a page.
+	_, _, errno := unix.Syscall(unix.SYS_MADVISE, 0, 0, unix.MADV_POPULATE_READ)
+	return errno == 0
+})
 
 // pin fails as ib_umem_get does unless the memory is mapped, and writable if
 // the card is to write it.

@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+
+	"github.com/goverbs/goverbs/internal/kernel/ifaddr"
 )
 
 // Selector constrains the choice of a local address. Each zero field leaves
@@ -103,6 +105,10 @@ func newChoice(selector Selector) *choice {
 // Connecting a UDP socket sends nothing.
 func routeSource(peer netip.Addr) (netip.Addr, bool) {
 	const rocePort = 4791
+	peer, err := ifaddr.NumberZone(peer)
+	if err != nil {
+		return netip.Addr{}, false
+	}
 	conn, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(netip.AddrPortFrom(peer, rocePort)))
 	if err != nil {
 		return netip.Addr{}, false

@@ -62,14 +62,18 @@ func (s *sender) dialUDP(ctx context.Context, to netip.AddrPort) (net.Conn, erro
 			return os.NewSyscallError("setsockopt", unix.SetsockoptInt(fd, level, option, int(s.cfg.TOS)))
 		})
 	}}
-	source, err := ifaddr.NameZone(s.cfg.Source)
+	source, err := ifaddr.NumberZone(s.cfg.Source)
 	if err != nil {
 		return nil, err
 	}
 	if source.IsValid() { // this also chooses the interface for multicast
 		dialer.LocalAddr = net.UDPAddrFromAddrPort(netip.AddrPortFrom(source, 0))
 	}
-	return dialer.DialContext(ctx, "udp", to.String())
+	address, err := ifaddr.NumberHostZone(to.String())
+	if err != nil {
+		return nil, err
+	}
+	return dialer.DialContext(ctx, "udp", address)
 }
 
 // probeUDP fails if the address is known to have no receiver. It sends an end

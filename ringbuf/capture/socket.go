@@ -12,6 +12,8 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"github.com/goverbs/goverbs/internal/kernel/ifaddr"
 )
 
 // A socket is a bound UDP socket. It is kept out of the runtime's poller, which
@@ -34,16 +36,21 @@ func bindUDP(addr netip.AddrPort, cfg *Config) (_ *socket, err error) {
 			return nil, invalid("frames with a %d-byte header are IPv4, and %v is not", FrameHeaderSize, ip)
 		}
 	}
+	numbered, err := ifaddr.NumberZone(ip)
+	if err != nil {
+		return nil, err
+	}
+	local := net.UDPAddrFromAddrPort(netip.AddrPortFrom(numbered, addr.Port()))
 	s := new(socket)
 	var conn *net.UDPConn
 	if ip.IsMulticast() {
 		if s.link, err = groupInterface(ip, cfg.Device.Source); err != nil {
 			return nil, err
 		}
-		conn, err = net.ListenMulticastUDP(network, s.link, net.UDPAddrFromAddrPort(addr))
+		conn, err = net.ListenMulticastUDP(network, s.link, local)
 	} else {
 		s.link, _ = interfaceWith(ip) // none has a wildcard
-		conn, err = net.ListenUDP(network, net.UDPAddrFromAddrPort(addr))
+		conn, err = net.ListenUDP(network, local)
 	}
 	if err != nil {
 		return nil, err

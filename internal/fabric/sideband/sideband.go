@@ -24,7 +24,7 @@ func Listen(ctx context.Context, address string, selector uverbs.Selector) (*net
 	if _, err := uverbs.Choose(selector); err != nil {
 		return nil, err
 	}
-	address, err := nameZone(address)
+	address, err := ifaddr.NumberHostZone(address)
 	if err != nil {
 		return nil, err
 	}
@@ -49,7 +49,7 @@ func Dial(ctx context.Context, address string, selector uverbs.Selector, timeout
 	if _, err := uverbs.Choose(selector); err != nil {
 		return nil, err
 	}
-	address, err := nameZone(address)
+	address, err := ifaddr.NumberHostZone(address)
 	if err != nil {
 		return nil, err
 	}
@@ -60,17 +60,6 @@ func Dial(ctx context.Context, address string, selector uverbs.Selector, timeout
 		return nil, err
 	}
 	return conn.(*net.TCPConn), nil
-}
-
-// nameZone gives a link-local address the zone that package net understands,
-// also if it is spelled as in a URL: [fe80::1%25eth0].
-func nameZone(address string) (string, error) {
-	parsed, err := netip.ParseAddrPort(address)
-	if err != nil {
-		return address, nil // a name, or an error for package net to word
-	}
-	ip, err := ifaddr.NameZone(parsed.Addr())
-	return netip.AddrPortFrom(ip, parsed.Port()).String(), err
 }
 
 // OnPath makes an error of RDMA traffic name both ends, whose addresses may not

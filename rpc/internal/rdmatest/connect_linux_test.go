@@ -3,6 +3,7 @@ package rdmatest
 import (
 	"context"
 	"errors"
+	"net"
 	"net/netip"
 	"strings"
 	"sync"
@@ -244,5 +245,22 @@ func TestLinkLocalZones(t *testing.T) {
 			suite.Echo(t, routed.Dial(t, host+s.URL[strings.LastIndex(s.URL, ":"):], rpc.Config{}), 10)
 			suite.Echo(t, routed.Dial(t, s.URL, rpc.Config{}), 10)
 		}
+	}
+}
+
+func TestZoneOfAnInterfaceMadeAnew(t *testing.T) {
+	a, _ := testenv.Devices()
+	var indexes []int
+	for _, name := range []string{"first", "anew"} {
+		t.Run(name, func(t *testing.T) {
+			vlan := a.AddVLAN(t, 77, 1500)
+			vlan.AddAddr(t, netip.MustParseAddr("fe80::77"))
+			indexes = append(indexes, check.Must(net.InterfaceByName(vlan.Netdev)).Index)
+			s := routed.ServeAt(t, "tcp://[fe80::77%"+vlan.Netdev+"]:0", rpc.Config{})
+			suite.Echo(t, routed.Dial(t, s.URL, rpc.Config{}), 10)
+		})
+	}
+	if len(indexes) != 2 || indexes[0] == indexes[1] {
+		t.Errorf("the interface's indexes were %v, want two that differ", indexes)
 	}
 }

@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/goverbs/goverbs/internal/kernel/ifaddr"
 	"github.com/goverbs/goverbs/rpc/internal/link"
 	"github.com/goverbs/goverbs/rpc/internal/wire"
 )
@@ -16,27 +17,41 @@ type Network struct{}
 
 type dialer struct {
 	link.NoPools
-	net      net.Dialer
 	address  string
+	source   netip.Addr
+	timeout  time.Duration
 	counters *link.Counters
 }
 
 // NewDialer implements [link.Network].
 func (Network) NewDialer(address string, settings link.Settings, counters *link.Counters) (link.Dialer, error) {
-	d := &dialer{net: net.Dialer{Timeout: settings.EventTimeout}, address: address, counters: counters}
-	if settings.Source.IsValid() {
-		d.net.LocalAddr = net.TCPAddrFromAddrPort(netip.AddrPortFrom(settings.Source, 0))
-	}
+	d := &dialer{address: address, source: settings.Source, timeout: settings.EventTimeout, counters: counters}
 	return d, link.CheckHostPort(address)
+}
+
+func (d *dialer) connect(ctx context.Context) (net.Conn, error) {
+	address, err := ifaddr.NumberHostZone(d.address)
+	if err != nil {
+		return nil, err
+	}
+	source, err := ifaddr.NumberZone(d.source)
+	if err != nil {
+		return nil, err
+	}
+	netDialer := net.Dialer{Timeout: d.timeout}
+	if source.IsValid() {
+		netDialer.LocalAddr = net.TCPAddrFromAddrPort(netip.AddrPortFrom(source, 0))
+	}
+	return netDialer.DialContext(ctx, "tcp", address)
 }
 
 func (d *dialer) Dial(ctx context.Context, hello wire.Hello) (link.Link, wire.Hello, error) {
 	var peer wire.Hello
-	socket, err := d.net.DialContext(ctx, "tcp", d.address)
+	socket, err := d.connect(ctx)
 	if err != nil {
 		return nil, peer, err
 	}
-	err = link.Handshake(ctx, socket, d.net.Timeout, func() error {
+	err = link.Handshake(ctx, socket, d.timeout, func() error {
 		if _, err := socket.Write(hello.Append(nil)); err != nil {
 			return err
 		}
@@ -67,7 +82,11 @@ func (h *host) Listen(ctx context.Context, address string) (link.Listener, error
 	if err := link.CheckHostPort(address); err != nil {
 		return nil, err
 	}
-	l, err := new(net.ListenConfig).Listen(ctx, "tcp", address)
+	numbered, err := ifaddr.NumberHostZone(address)
+	if err != nil {
+		return nil, err
+	}
+	l, err := new(net.ListenConfig).Listen(ctx, "tcp", numbered)
 	if err != nil {
 		return nil, err
 	}

@@ -1,5 +1,3 @@
-// Package ifaddr tells which network interfaces have an IP address, and when
-// that may have changed.
 package ifaddr
 
 import (
@@ -7,46 +5,14 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
-	"net"
 	"net/netip"
 	"slices"
-	"strconv"
-	"strings"
 	"syscall"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/goverbs/goverbs/internal/wait/park"
 )
-
-// Zone returns the interface that an address's zone names or numbers. It also
-// takes a zone as URLs write it, where "%25eth0" stands for "%eth0".
-func Zone(zone string) (*net.Interface, error) {
-	links, err := net.Interfaces()
-	if err != nil {
-		return nil, err
-	}
-	for _, name := range []string{zone, strings.TrimPrefix(zone, "25")} {
-		for i, link := range links {
-			if link.Name == name || strconv.Itoa(link.Index) == name {
-				return &links[i], nil
-			}
-		}
-	}
-	return nil, fmt.Errorf("the zone %q is no network interface of this host", zone)
-}
-
-// NameZone returns addr with its zone, if it has one, as an interface's name.
-func NameZone(addr netip.Addr) (netip.Addr, error) {
-	if addr.Zone() == "" {
-		return addr, nil
-	}
-	link, err := Zone(addr.Zone())
-	if err != nil {
-		return addr, err
-	}
-	return addr.WithZone(link.Name), nil
-}
 
 // Owners returns the sorted indexes of the interfaces that have addr. With a
 // zone, only that interface counts.

@@ -22,9 +22,14 @@ const (
 	// timeToAnswer outlasts all of a device's attempts to send a packet again.
 	timeToAnswer = 2500 * time.Millisecond
 
-	// One timer checks this many connections, so their pings and pongs share
-	// wake-ups. More at once could use up a peer's shared receives.
-	keepaliveBatchSize = 32
+	// One timer checks this many connections, since waking up costs more than
+	// the checks do.
+	keepaliveBatchSize = 256
+	// A batch pauses after so many pings. More at once could use up a peer's
+	// shared receives.
+	pingsAtOnce = 32
+	// pausesPerInterval keeps a batch's pauses short beside its interval.
+	pausesPerInterval = 64
 
 	tickInterval = 100 * time.Millisecond
 )
@@ -97,8 +102,16 @@ func (b *keepaliveBatch) check() {
 	keepalives.Lock()
 	conns := slices.Clone(b.conns)
 	keepalives.Unlock()
+	pings := 0
 	for _, c := range conns {
-		c.checkSilence()
+		if pings == pingsAtOnce {
+			time.Sleep(b.interval / pausesPerInterval)
+			pings = 0
+		}
+		pinged := c.checkSilence()
+		if pinged {
+			pings++
+		}
 	}
 	keepalives.Lock()
 	defer keepalives.Unlock()
@@ -108,11 +121,11 @@ func (b *keepaliveBatch) check() {
 }
 
 // checkSilence pings or gives up on the peer, and frees an idle connection's memory.
-func (c *conn) checkSilence() {
+func (c *conn) checkSilence() (pinged bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.err != nil {
-		return
+		return false
 	}
 	c.silent++
 	if c.heard {
@@ -128,7 +141,9 @@ func (c *conn) checkSilence() {
 	case c.endpoint.pingAfter:
 		c.signalLocked(wire.Signal{Kind: wire.KindPing})
 		c.sendLocked()
+		return true
 	}
+	return false
 }
 
 func (c *conn) trimLocked() {

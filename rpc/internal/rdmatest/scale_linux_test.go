@@ -174,7 +174,7 @@ func cpuTime(p *testenv.Process) (total time.Duration) {
 }
 
 func meanCall(b *testing.B, c *rpc.Client) (microseconds float64) {
-	const calls = 3000
+	const calls = 10_000
 	request, reply := make([]byte, 64), make([]byte, 64)
 	start := time.Now()
 	for range calls {
@@ -202,6 +202,7 @@ func BenchmarkIdleConnections(b *testing.B) {
 		time.Sleep(idle)
 		b.ReportMetric(100*float64(cpuTime(server)-before)/float64(idle), "%core")
 		b.ReportMetric(float64(kibibytes(b, server, "RssAnon")-memory)/n, "KiB/conn")
+		meanCall(b, c) // warms up, as above
 		b.ReportMetric(meanCall(b, c), "beside-us")
 	}
 }

@@ -11,6 +11,11 @@ const (
 
 	// minRateSteps are needed to measure a rate.
 	minRateSteps = 16
+
+	// A silence explains a jump of rateMargin times the steps that it should have
+	// taken, and jumpMargin more, since senders are not even.
+	rateMargin = 4
+	jumpMargin = 1024
 )
 
 // A pace follows how fast steps pass, to tell how many a silence may hide.
@@ -18,6 +23,7 @@ type pace struct {
 	first, last time.Duration // arrivals
 	steps       int64         // between them
 	earlierRate float64       // of the transfer that this one resumes
+	longest     float64       // steps that the longest silence should have taken
 
 	// Packets from before a silence may still be queued behind it. So a jump is
 	// held against the silence until the stream has reached doubtUntil.
@@ -62,7 +68,9 @@ func (p *Placer) mayHaveWrapped(step int64, packet *Packet) bool {
 		c.first = packet.Arrived
 	}
 	if packet.Arrived-c.last > shortPause {
-		if expected := c.stepsUntil(packet.Arrived); expected >= p.halfRange() {
+		expected := c.stepsUntil(packet.Arrived)
+		c.longest = max(c.longest, expected)
+		if expected >= p.halfRange() {
 			c.expected = expected
 			c.doubtUntil = p.head + int64(p.cfg.Depth) + 1
 		}
@@ -78,4 +86,24 @@ func (p *Placer) mayHaveWrapped(step int64, packet *Packet) bool {
 	}
 	jump := step - last
 	return jump != 0 && jump != 1 && c.expected-float64(jump) >= p.halfRange()
+}
+
+// mayHaveRestarted reports whether a jump from one number to another is better
+// explained by a counter that began again at 0. From the upper half of its range
+// that looks like a jump ahead, through the wrap, but takes too little time.
+func (p *Placer) mayHaveRestarted(from, to uint64, jump int64, expected float64) bool {
+	if jump <= jumpMargin {
+		return false
+	}
+	explained := rateMargin*expected + jumpMargin
+	throughWrap := to < p.wrapped(from)
+	return throughWrap && float64(jump) > explained && float64(to/p.cfg.Step) <= explained
+}
+
+// expectedSince estimates how many steps lie between a transfer's end and a packet.
+func (p *Placer) expectedSince(r *Resume, packet *Packet) float64 {
+	if r.pace.rate() == 0 && p.cfg.Due != nil {
+		return max(p.cfg.Due()-float64(r.Steps), 0)
+	}
+	return max(r.pace.longest, r.pace.stepsUntil(packet.Arrived))
 }

@@ -17,6 +17,9 @@ const (
 
 	// Numbers of wideBits or more are taken not to wrap while nobody listens.
 	wideBits = 40
+
+	// The last 1/earlyShare of a wide number's range counts as before First.
+	earlyShare = 256
 )
 
 // A timeline ties numbers to positions.
@@ -74,8 +77,10 @@ func (p *Placer) Covered() int64 { return p.skipped*p.places + p.head }
 func (p *Placer) headStep() int64 { return max(p.head-1, 0) / p.places }
 
 func (p *Placer) numberOf(step int64) uint64 {
-	return (p.origin + uint64(step)*p.cfg.Step) & (math.MaxUint64 >> (64 - p.bits))
+	return p.wrapped(p.origin + uint64(step)*p.cfg.Step)
 }
+
+func (p *Placer) wrapped(number uint64) uint64 { return number & (math.MaxUint64 >> (64 - p.bits)) }
 
 // distance returns how many steps lie from one number to another by the
 // shorter way round, and whether that is a whole number.
@@ -117,11 +122,10 @@ func (p *Placer) locate(packet *Packet) (position int64, ok bool, err error) {
 		return 0, false, nil
 	}
 	reach := p.capacity() + p.places
+	head := p.headStep()
+	restarted := p.mayHaveRestarted(p.numberOf(head), packet.Number, step-head, p.pace.longest)
 	switch ahead := position - p.head; {
-	case whole && ahead <= reach && ahead >= -reach-lateSpan:
-		p.rejectSuspect()
-		return position, true, nil
-	case !whole || ahead < 0 || ahead > p.maxGap():
+	case !whole || restarted || ahead < -reach-lateSpan || ahead > p.maxGap():
 		p.rejectSuspect()
 		p.outOfStep(packet, &p.Stray)
 		return 0, false, nil
@@ -131,6 +135,9 @@ func (p *Placer) locate(packet *Packet) (position int64, ok bool, err error) {
 		err = p.put(suspect.position, &suspect.Packet)
 		p.recycle(suspect.Data)
 		return position, true, err
+	case ahead <= reach:
+		p.rejectSuspect()
+		return position, true, nil
 	default:
 		p.rejectSuspect()
 		p.suspect = p.keepPacket(position, packet)
@@ -167,19 +174,30 @@ func (p *Placer) start(packet *Packet) bool {
 	return p.started
 }
 
-// stepsSince is like distance, but lets wide numbers use their whole range.
-func (p *Placer) stepsSince(from, to uint64) (steps int64, ok bool) {
-	steps, ok = p.distance(from, to)
-	if p.bits >= wideBits && p.bits < 64 && to >= from {
-		steps, ok = int64((to-from)/p.cfg.Step), (to-from)%p.cfg.Step == 0
+// stepsSinceFirst is like distance, but lets wide numbers use nearly their whole
+// range. The rest of it is for packets from just before the first.
+func (p *Placer) stepsSinceFirst(first, number uint64) (steps int64, whole bool) {
+	if p.bits < wideBits || p.bits == 64 || number < first {
+		return p.distance(first, number)
 	}
-	return steps, ok && steps < maxOffset/(p.places*int64(p.cfg.PlaceSize))
+	size := uint64(1) << p.bits
+	ahead := number - first
+	if ahead >= size-size/earlyShare {
+		return p.distance(first, number)
+	}
+	return int64(ahead / p.cfg.Step), ahead%p.cfg.Step == 0
+}
+
+// fitsOffset reports whether a transfer may begin after so many steps.
+func (p *Placer) fitsOffset(steps int64) bool {
+	return steps < maxOffset/(p.places*int64(p.cfg.PlaceSize))
 }
 
 // startFrom begins at First if the packet is within a block of it, since the
 // packets in between may yet come. Otherwise it begins at the packet.
 func (p *Placer) startFrom(first uint64, packet *Packet) bool {
-	steps, ok := p.stepsSince(first, packet.Number)
+	steps, whole := p.stepsSinceFirst(first, packet.Number)
+	ok := whole && p.fitsOffset(steps)
 	switch {
 	case ok && p.behindClock(steps, packet):
 		p.broken = ErrBehindClock
@@ -200,7 +218,8 @@ func (p *Placer) startFrom(first uint64, packet *Packet) bool {
 }
 
 func (p *Placer) startAfter(r *Resume, packet *Packet) bool {
-	steps, ok := p.stepsSince(r.Number, packet.Number)
+	steps, whole := p.distance(r.Number, packet.Number)
+	ok := whole && p.fitsOffset(steps)
 	switch {
 	case r.Unwatched && p.bits < wideBits && steps != 0 || r.pace.stepsUntil(packet.Arrived)-float64(steps) >= p.halfRange():
 		p.broken = ErrWrapped
@@ -208,7 +227,7 @@ func (p *Placer) startAfter(r *Resume, packet *Packet) bool {
 	case ok && r.pace.rate() == 0 && p.behindClock(r.Steps+steps, packet):
 		p.broken = ErrBehindClock
 		p.outOfStep(packet, &p.Stray)
-	case !ok:
+	case !ok || p.mayHaveRestarted(r.Number, packet.Number, steps, p.expectedSince(r, packet)):
 		p.outOfStep(packet, &p.Stray)
 	case steps < 0:
 		p.outOfStep(packet, &p.Late)

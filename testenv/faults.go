@@ -149,14 +149,34 @@ func (d Device) Unplug(t testing.TB) (plug func()) {
 	t.Helper()
 	needWire(t)
 	plug = sync.OnceFunc(func() {
-		if err := errors.Join(d.setPlugged(true), d.awaitPort(true), d.awaitCarrier()); err != nil {
+		err := errors.Join(d.setPlugged(true), d.awaitPort(true), d.awaitCarrier(), joinBridge(wirePort(d.slot())))
+		if err != nil {
 			t.Error("testenv:", err)
 		}
 	})
 	t.Cleanup(plug)
+	must(t, d.isolate())
 	must(t, d.setPlugged(false))
 	must(t, d.awaitPort(false))
 	return plug
+}
+
+// isolate takes d off the bridge and has it forget its neighbours, so that its
+// packets wait for an address while the link changes. The interface would refuse
+// them, and on Linux 6.12 rxe then stops its management queue pair for good.
+func (d Device) isolate() error {
+	if err := onWirePort(wirePort(d.slot()), netlink.LinkSetNoMaster); err != nil {
+		return err
+	}
+	return withLink(d.Netdev, func(link netlink.Link) error {
+		neighbours, err := netlink.NeighList(link.Attrs().Index, netlink.FAMILY_ALL)
+		for _, neighbour := range neighbours {
+			if neighbour.State&netlink.NUD_PERMANENT == 0 {
+				_ = netlink.NeighDel(&neighbour) // it may have just expired
+			}
+		}
+		return err
+	})
 }
 
 func (d Device) setPlugged(plugged bool) error {

@@ -60,6 +60,7 @@ func Run(ctx context.Context, cfg Config) Report {
 	if e.checkKernel() && e.checkDevices() {
 		e.checkNamedGID()
 		e.checkCM()
+		e.checkManagementQPs()
 		e.checkInterfaceMTUs()
 		e.checkListeners()
 		e.checkClass()

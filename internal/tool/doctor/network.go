@@ -89,6 +89,27 @@ func (e *exam) checkListeners() {
 	}
 }
 
+// checkManagementQPs finds a device whose port is up, but can't make connections.
+func (e *exam) checkManagementQPs() {
+	conn, err := nldev.Dial()
+	if err != nil {
+		return
+	}
+	defer conn.Close()
+	listed, _ := conn.Devices()
+	for _, device := range listed {
+		failed, _ := conn.ManagementQPFailed(device.Index)
+		if failed {
+			e.add(Finding{
+				ID: "cm-stopped", Level: Failure,
+				Seen: fmt.Sprintf("the kernel's management queue pair on %s is in the error state", device.Name),
+				Why:  "No connection can be made to or from it. On Linux 6.12, Soft-RoCE stops that queue pair for good if the interface refuses one of its packets, as when the link goes down.",
+				Fix:  fmt.Sprintf("sudo rdma link delete %s   # then add it again; for a card, reload its driver", device.Name),
+			})
+		}
+	}
+}
+
 // lacksGID is false on InfiniBand, whose GIDs are no IP addresses.
 func lacksGID(d inventory.Device, gid uverbs.GID) bool {
 	for _, p := range d.Ports {

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/goverbs/goverbs/internal/testkit/check"
 	"github.com/goverbs/goverbs/internal/testkit/names"
@@ -99,4 +100,29 @@ func TestMissingKernelCommand(t *testing.T) {
 	if f := whyClosed(inventory.Device{Node: "uverbs0", Supported: true, Err: missing}); f.ID != "kernel-lacks-feature" || f.Seen != missing.Error() {
 		t.Errorf("got %+v", f)
 	}
+}
+
+func TestStoppedManagementQP(t *testing.T) {
+	d := testenv.AddDevice(t)
+	_, peer := testenv.Devices()
+	dial := func() {
+		cfg := rpc.Config{RDMA: rpc.RDMAConfig{ConnectRetries: new(0), CMEventTimeout: rpc.Duration(time.Second)}}
+		cfg.Client.Source = d.IPv4.String()
+		if _, err := rpc.Dial(t.Context(), "rdma://"+peer.IPv4.String()+":7471", cfg); err == nil {
+			t.Fatal("a dial to nobody succeeded")
+		}
+	}
+	dial() // finds the peer's link-layer address
+	if r := Run(t.Context(), usual); has(r, "cm-stopped") {
+		t.Fatalf("a sound device: %+v", r)
+	}
+	if testenv.Kernel() != "6.12" {
+		return // earlier kernels send the packet again
+	}
+	refuse := testenv.Run(t, testenv.Command{Path: "tc", Args: []string{"qdisc", "add", "dev", d.Netdev, "root", "pfifo", "limit", "0"}})
+	if refuse.Status != 0 {
+		t.Fatalf("%+v", refuse)
+	}
+	dial()
+	want(t, Run(t.Context(), usual), Failure, "cm-stopped", d.Name, "rdma link delete "+d.Name)
 }

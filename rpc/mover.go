@@ -227,7 +227,7 @@ func (c *serverConn) fillRoomLocked(k *room) int {
 	if k.NoMemory || len(o.peek(k.Size)) < min(k.Size, minWrite) {
 		return c.sendDataLocked(o, k.Size)
 	}
-	size := c.bulk.Room(len(o.peek(k.Size)))
+	size := c.bulk.Room(min(len(o.peek(k.Size)), c.bulk.MaxWrite()))
 	if size == 0 {
 		return 0
 	}

@@ -84,6 +84,8 @@ type Link interface {
 // Write: no client is ever given a key to its memory.
 type Bulk interface {
 	Domain() Domain
+	// MaxWrite is the most bytes that one Write should have.
+	MaxWrite() int
 	// Room tells whether a Read or a Write of size bytes may begin, and
 	// otherwise has the sink served once one may. It may lower the size.
 	Room(size int) int

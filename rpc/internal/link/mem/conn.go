@@ -3,6 +3,7 @@ package mem
 import (
 	"cmp"
 	"fmt"
+	"math"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -144,6 +145,8 @@ func (b *bulk) Spare() pool.Span {
 	}
 	return pool.Span{Region: b.spare, Length: spareSize}
 }
+
+func (*bulk) MaxWrite() int { return math.MaxInt }
 
 func (b *bulk) Room(size int) int {
 	b.mu.Lock()

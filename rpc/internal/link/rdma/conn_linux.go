@@ -139,9 +139,10 @@ func (c *conn) agree(peer wire.Hello) {
 	c.peerReceives = peer.Receives
 	c.credits.Grant(peer.Receives)
 	c.sendSize = min(c.domain.hub.receiveSize(), peer.ReceiveSize, int(c.cm.MTU()))
-	c.maxBulkBytes = maxBulkBytes
+	c.maxBulkBytes, c.maxWrite = maxBulkBytes, maxBulkBytes
 	if packets := c.tuning.BurstPackets; packets > 0 {
 		c.maxBulkBytes = packets * int(c.cm.MTU())
+		c.maxWrite = c.maxBulkBytes / writesPerBurst
 	}
 }
 

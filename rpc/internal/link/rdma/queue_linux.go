@@ -16,7 +16,10 @@ import (
 const (
 	maxBulkRequests = 16
 	maxBulkBytes    = 2 << 20
-	signalEvery     = 16
+	// A device that bounds its bursts gets each in several Writes. Soft-RoCE
+	// counts every loss within one Write against the same few retries.
+	writesPerBurst = 4
+	signalEvery    = 16
 	// So many Sends of a quiet connection are signalled, or each would keep an
 	// entry of the CQ for as long as it stays quiet.
 	quietSends = 2
@@ -34,7 +37,8 @@ type sendQueue struct {
 	ownInUse        int // of its entries of the CQ
 	spareInUse      bool
 
-	bulkRequests, bulkBytes, maxBulkBytes int
+	bulkRequests, bulkBytes int
+	maxBulkBytes, maxWrite  int
 
 	batch  []work.Send // for the next doorbell
 	locals []work.Local
@@ -258,6 +262,8 @@ func (b *bulk) Spare() pool.Span {
 	half := b.spares.Length / 2
 	return pool.Span{Region: b.spares.Region, Offset: b.spares.Offset + half, Length: half}
 }
+
+func (b *bulk) MaxWrite() int { return b.maxWrite }
 
 func (b *bulk) Room(size int) int {
 	b.mu.Lock()

@@ -154,6 +154,9 @@ func checkHello(peer wire.Hello) error {
 }
 
 func (c *conn) Start(sink link.Sink) {
+	if inSoftware(c.cm.Context()) {
+		c.receiver.slowRetries(c.qp)
+	}
 	c.port.Init(c.poller.Poller, sink, c.counters)
 	for {
 		c.mu.Lock()

@@ -3,6 +3,7 @@ package rdma
 import (
 	"errors"
 	"math"
+	"math/bits"
 	"sync"
 	"sync/atomic"
 
@@ -14,11 +15,15 @@ import (
 	"github.com/goverbs/goverbs/uverbs/work"
 )
 
-// How many receives an SRQ may grow to, unless one connection asks for more.
+// How many receives an SRQ may grow to, unless one connection asks for more. A
+// client has an SRQ for each server, and on a card their rings are locked memory.
 const (
-	serverReceives = 512
-	clientReceives = 128
+	sharedReceives     = 512
+	cardClientReceives = 128
 )
+
+// inSoftware tells whether this host's processors move a device's packets.
+func inSoftware(device *uverbs.Context) bool { return device.Tuning().NoSpinBytes > 0 }
 
 // A receiver is a shared receive queue. A receive is posted again as soon as
 // its bytes are copied, so no peer can hold one. If all are taken, senders' devices
@@ -48,9 +53,9 @@ func (h *hub) holdReceiver(p *poller, d *domain) (*receiver, error) {
 	key := receiverKey{p, d}
 	return h.receivers.Get(key, func() (*receiver, error) {
 		limits := d.key.device.Attr()
-		depth := serverReceives
-		if h.client {
-			depth = clientReceives
+		depth := sharedReceives
+		if h.client && !inSoftware(d.key.device) {
+			depth = cardClientReceives
 		}
 		depth = min(max(depth, h.Receives), h.MaxRecvWR, limits.MaxSRQDepth, limits.MaxCQEntries/4)
 		depth, sge := affordable(depth, min(h.MaxRecvSGE, limits.MaxSRQSGE))
@@ -78,6 +83,27 @@ func (r *receiver) join() (credits int, err error) {
 	r.links++
 	err = r.growLocked()
 	return min(r.key.domain.hub.Receives, r.count), err
+}
+
+// slowRetries makes a new link's peer wait longer for a receive, the more links
+// there are. In software, a crowd's retries would otherwise leave the poller no
+// processor on which to post receives again.
+func (r *receiver) slowRetries(qp *uverbs.QP) {
+	const (
+		minCrowd   = 8
+		timer640us = 12 // each two steps double it
+		timer328ms = 30
+	)
+	r.mu.Lock()
+	links := r.links
+	r.mu.Unlock()
+	if links < minCrowd {
+		return
+	}
+	doublings := bits.Len(uint(links)) - 1
+	timer := min(timer640us+2*doublings, timer328ms)
+	// It fails only once the connection has ended.
+	_ = qp.Modify(uverbs.QPAttr{RNRTimer: uint8(timer)}, uverbs.AttrRNRTimer)
 }
 
 func (r *receiver) leave() error {

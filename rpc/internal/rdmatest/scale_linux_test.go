@@ -72,7 +72,9 @@ func manyConnections(t *testing.T, n int, memlock int64) {
 	first := crowd(t, url, 8)[0]
 	fds, running := descriptors(server), goroutines(t, first)
 	clients := crowd(t, url, n-8)
-	check.OK(t, each(clients[:min(len(clients), n/8)], n, func(c *rpc.Client) error { return verifiedEcho(t.Context(), c, 100<<10) }))
+	// Many more at once, beside the keepalives of 5,000, are too much for two emulated processors.
+	const largeAtOnce = 125
+	check.OK(t, each(clients[:min(len(clients), n/8)], largeAtOnce, func(c *rpc.Client) error { return verifiedEcho(t.Context(), c, 100<<10) }))
 	check.Eventually(t, "the server has no more goroutines or descriptors than with 8 connections", func() bool {
 		return goroutines(t, first) <= running+4 && descriptors(server) <= fds+2
 	})

@@ -5,7 +5,8 @@ package wire
 type Credits struct {
 	available int // for this end's Sends
 	granted   int // by the peer: the most that can be available
-	owed      int // for Sends that were received
+	held      int // for Sends whose receives are not yet posted again
+	owed      int // for Sends whose receives are
 	receives  int // the peer's first credits
 }
 
@@ -30,15 +31,21 @@ func (c *Credits) Send() (returned int) {
 	return returned
 }
 
-// Receive records a Send of the peer, whose receive is posted again.
+// Receive records a Send of the peer. Its credit is held back until Repost.
 func (c *Credits) Receive(returned int) error {
 	c.available += returned
-	c.owed++
+	c.held++
 	switch {
 	case c.available > c.granted:
 		return Violation("more credits were returned than spent")
-	case c.owed > c.receives:
+	case c.held+c.owed > c.receives:
 		return Violation("packets were sent without credits")
 	}
 	return nil
+}
+
+// Repost records that the receives of all Sends so far are posted again.
+func (c *Credits) Repost() {
+	c.owed += c.held
+	c.held = 0
 }

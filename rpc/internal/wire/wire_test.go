@@ -13,7 +13,7 @@ import (
 func TestCreditsNeverOverrunOrDeadlock(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		var ends [2]Credits
-		var receives, toSend [2]int
+		var receives, toSend, consumed [2]int
 		var inFlight [2][]int // towards each end: the credits that each Send returns
 		for i := range ends {
 			receives[i] = rapid.IntRange(MinReceives, 12).Draw(t, "receives")
@@ -32,8 +32,14 @@ func TestCreditsNeverOverrunOrDeadlock(t *testing.T) {
 						inFlight[1-i] = append(inFlight[1-i], end.Send())
 					})
 				}
-				if len(inFlight[i]) > receives[i] {
-					t.Fatalf("%d Sends are on their way to %d receives", len(inFlight[i]), receives[i])
+				if posted := receives[i] - consumed[i]; len(inFlight[i]) > posted {
+					t.Fatalf("%d Sends are on their way to %d receives", len(inFlight[i]), posted)
+				}
+				if consumed[i] > 0 {
+					moves = append(moves, func() {
+						end.Repost()
+						consumed[i] = 0
+					})
 				}
 				if len(inFlight[i]) > 0 {
 					moves = append(moves, func() {
@@ -41,6 +47,7 @@ func TestCreditsNeverOverrunOrDeadlock(t *testing.T) {
 							t.Fatal(err)
 						}
 						inFlight[i] = inFlight[i][1:]
+						consumed[i]++
 					})
 				}
 			}

@@ -162,14 +162,14 @@ func (p *poller) Poll() bool {
 			err = fmt.Errorf("a completion for the unknown queue pair %d", done.QPN)
 			continue
 		}
-		if last != nil && last.receiver != c.receiver {
-			err = errors.Join(err, last.receiver.repost())
+		if last != nil && last != c {
+			err = errors.Join(err, last.repost())
 		}
 		c.complete(done)
 		last = c
 	}
 	if last != nil {
-		err = errors.Join(err, last.receiver.repost())
+		err = errors.Join(err, last.repost())
 	}
 	if err != nil {
 		p.failLocked(err)

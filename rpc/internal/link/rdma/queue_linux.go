@@ -216,8 +216,26 @@ func (c *conn) received(b []byte, done *work.Completion) {
 		c.fail(err)
 	} else if deliver {
 		c.port.Sink().Receive(b)
+	}
+}
+
+// repost follows a run of c's completions. Any goroutine's Write may return a
+// credit, so none is owed until its receive is back in the queue.
+func (c *conn) repost() error {
+	if len(c.receiver.again) == 0 {
+		return nil
+	}
+	if err := c.receiver.repost(); err != nil {
+		return err
+	}
+	c.mu.Lock()
+	c.credits.Repost()
+	deliver := c.started && c.err == nil
+	c.mu.Unlock()
+	if deliver {
 		c.port.Found()
 	}
+	return nil
 }
 
 func (c *conn) sent(done *work.Completion) {

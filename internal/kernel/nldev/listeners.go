@@ -17,9 +17,7 @@ type Listener struct {
 // Listeners lists a device's listeners, as far as this PID namespace shows them.
 func (c *Conn) Listeners(index uint32) ([]Listener, error) {
 	var listeners []Listener
-	request := netlink.NewAttributeEncoder()
-	request.Uint32(abi.NLDevAttrDevIndex, index)
-	err := c.execute(abi.NLDevCmdResCMIDGet, netlink.Dump, request, eachEntry(abi.NLDevAttrResCMID, func(attrs *netlink.AttributeDecoder) {
+	err := c.dumpTable(index, abi.NLDevCmdResCMIDGet, abi.NLDevAttrResCMID, func(attrs *netlink.AttributeDecoder) {
 		var listener Listener
 		var state uint8
 		var thread uint32
@@ -37,7 +35,7 @@ func (c *Conn) Listeners(index uint32) ([]Listener, error) {
 			listener.PID = processOf(thread)
 			listeners = append(listeners, listener)
 		}
-	}))
+	})
 	if err != nil {
 		return nil, fmt.Errorf("list the listeners: %w", err)
 	}

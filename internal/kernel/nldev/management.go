@@ -11,9 +11,7 @@ import (
 // ManagementQPFailed reports whether the queue pair that carries a device's
 // connection messages is in the error state. Only the host's PID namespace sees it.
 func (c *Conn) ManagementQPFailed(index uint32) (failed bool, err error) {
-	request := netlink.NewAttributeEncoder()
-	request.Uint32(abi.NLDevAttrDevIndex, index)
-	err = c.execute(abi.NLDevCmdResQPGet, netlink.Dump, request, eachEntry(abi.NLDevAttrResQP, func(attrs *netlink.AttributeDecoder) {
+	err = c.dumpTable(index, abi.NLDevCmdResQPGet, abi.NLDevAttrResQP, func(attrs *netlink.AttributeDecoder) {
 		var kind, state uint8
 		for attrs.Next() {
 			switch attrs.Type() {
@@ -26,7 +24,7 @@ func (c *Conn) ManagementQPFailed(index uint32) (failed bool, err error) {
 		if kind == abi.NLDevQPTypeGSI && state == abi.NLDevQPStateError {
 			failed = true
 		}
-	}))
+	})
 	if err != nil {
 		return false, fmt.Errorf("list the queue pairs: %w", err)
 	}

@@ -53,9 +53,7 @@ func (c *Conn) Objects(index uint32) ([]Object, error) {
 	var objects []Object
 	processes := map[uint32]int{}
 	for _, list := range objectLists {
-		request := netlink.NewAttributeEncoder()
-		request.Uint32(abi.NLDevAttrDevIndex, index)
-		err := c.execute(list.command, netlink.Dump, request, eachEntry(list.table, func(attrs *netlink.AttributeDecoder) {
+		err := c.dumpTable(index, list.command, list.table, func(attrs *netlink.AttributeDecoder) {
 			object := Object{Kind: list.kind}
 			for attrs.Next() {
 				switch attrs.Type() {
@@ -72,7 +70,7 @@ func (c *Conn) Objects(index uint32) ([]Object, error) {
 				}
 			}
 			objects = append(objects, object)
-		}))
+		})
 		if errors.Is(err, unix.EINVAL) && (list.kind == Context || list.kind == SRQ) {
 			continue // Linux 5.10 lists neither
 		}
@@ -120,6 +118,13 @@ func (c *Conn) Counters(index uint32, port int) (map[string]uint64, error) {
 		return nil, fmt.Errorf("read the counters of port %d: %w", port, err)
 	}
 	return counters, nil
+}
+
+// dumpTable lists one kind of a device's objects, and hands each to decode.
+func (c *Conn) dumpTable(index uint32, command, table uint16, decode func(*netlink.AttributeDecoder)) error {
+	request := netlink.NewAttributeEncoder()
+	request.Uint32(abi.NLDevAttrDevIndex, index)
+	return c.execute(command, netlink.Dump, request, eachEntry(table, decode))
 }
 
 // eachEntry returns a decoder of replies that hands each entry of a table to decode.

@@ -60,9 +60,9 @@ func (e *exam) checkInterfaceMTUs() {
 // linkOverhead is more than RoCE's headers take on any kernel.
 const linkOverhead = 104
 
-// checkListeners looks for listeners on a device that no longer has their
-// address. It says nothing where the kernel won't list them.
-func (e *exam) checkListeners() {
+// eachListedDevice runs a check that asks the kernel about each device. Where
+// the kernel won't list them, nothing is checked.
+func eachListedDevice(check func(*nldev.Conn, nldev.Device)) {
 	conn, err := nldev.Dial()
 	if err != nil {
 		return
@@ -70,9 +70,16 @@ func (e *exam) checkListeners() {
 	defer conn.Close()
 	listed, _ := conn.Devices()
 	for _, device := range listed {
+		check(conn, device)
+	}
+}
+
+// checkListeners looks for listeners on a device that no longer has their address.
+func (e *exam) checkListeners() {
+	eachListedDevice(func(conn *nldev.Conn, device nldev.Device) {
 		at := slices.IndexFunc(e.devices, func(d inventory.Device) bool { return d.Name == device.Name })
 		if at < 0 {
-			continue
+			return
 		}
 		listeners, _ := conn.Listeners(device.Index)
 		for _, l := range listeners {
@@ -86,18 +93,12 @@ func (e *exam) checkListeners() {
 				})
 			}
 		}
-	}
+	})
 }
 
 // checkManagementQPs finds a device whose port is up, but can't make connections.
 func (e *exam) checkManagementQPs() {
-	conn, err := nldev.Dial()
-	if err != nil {
-		return
-	}
-	defer conn.Close()
-	listed, _ := conn.Devices()
-	for _, device := range listed {
+	eachListedDevice(func(conn *nldev.Conn, device nldev.Device) {
 		failed, _ := conn.ManagementQPFailed(device.Index)
 		if failed {
 			e.add(Finding{
@@ -107,7 +108,7 @@ func (e *exam) checkManagementQPs() {
 				Fix:  fmt.Sprintf("sudo rdma link delete %s   # then add it again; for a card, reload its driver", device.Name),
 			})
 		}
-	}
+	})
 }
 
 // lacksGID is false on InfiniBand, whose GIDs are no IP addresses.

@@ -29,11 +29,7 @@ func scriptedServer(tb testing.TB, cfg rpc.Config) (*suite.Peer, *rpc.Client) {
 	listener, err := mem.Network{}.NewHost(overMemory.PeerSettings(), new(link.Counters)).Listen(tb.Context(), "scripted:0")
 	check.OK(tb, err)
 	defer listener.Close()
-	links := make(chan link.Link, 1)
-	go func() {
-		request := check.Must(listener.Accept(context.Background()))
-		links <- check.Must(request.Accept(context.Background(), suite.PeerHello))
-	}()
+	links := suite.AcceptLink(tb, listener)
 	cfg.RDMA = rpc.RDMAConfig{ConnectRetries: new(0), Spin: -1}
 	c := overMemory.Dial(tb, "mem://"+listener.Address(), cfg)
 	return suite.NewPeer(tb, <-links, true), c

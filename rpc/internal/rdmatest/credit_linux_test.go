@@ -59,20 +59,11 @@ func linkPair(t *testing.T, receives int) (client, server link.Link) {
 	check.OK(t, err)
 	t.Cleanup(func() { check.OK(t, dialer.Close()) })
 
-	dialed := make(chan error, 1)
-	go func() {
-		var err error
-		client, _, err = dialer.Dial(ctx, suite.PeerHello)
-		dialed <- err
-	}()
-	request, err := listener.Accept(ctx)
+	accepted := suite.AcceptLink(t, listener)
+	client, _, err = dialer.Dial(ctx, suite.PeerHello)
 	check.OK(t, err)
-	_, err = request.Hello(ctx)
-	check.OK(t, err)
-	server, err = request.Accept(ctx, suite.PeerHello)
-	check.OK(t, err)
+	server = <-accepted
 	t.Cleanup(func() { check.OK(t, server.Close()) })
-	check.OK(t, <-dialed)
 	t.Cleanup(func() { check.OK(t, client.Close()) })
 	return client, server
 }

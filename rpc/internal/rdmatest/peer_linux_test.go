@@ -128,12 +128,7 @@ func TestNoKeyReachesTheServer(t *testing.T) {
 	check.OK(t, err)
 	defer listener.Close()
 	connect := func() (*rawClient, link.Link) {
-		accepted := make(chan link.Link)
-		go func() {
-			request := check.Must(listener.Accept(t.Context()))
-			check.Must(request.Hello(t.Context()))
-			accepted <- check.Must(request.Accept(t.Context(), suite.PeerHello))
-		}()
+		accepted := suite.AcceptLink(t, listener)
 		c := connectRaw(t, listener.Address())
 		l := <-accepted
 		suite.NewPeer(t, l, true)

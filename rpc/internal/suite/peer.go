@@ -55,6 +55,18 @@ func (tr Transport) DialPeer(tb testing.TB, url string, reads bool) *Peer {
 	return NewPeer(tb, l, reads)
 }
 
+// AcceptLink answers the next dial in the background, so that the caller can make it.
+func AcceptLink(tb testing.TB, listener link.Listener) <-chan link.Link {
+	ctx := tb.Context()
+	accepted := make(chan link.Link, 1)
+	go func() {
+		request := check.Must(listener.Accept(ctx))
+		check.Must(request.Hello(ctx))
+		accepted <- check.Must(request.Accept(ctx, PeerHello))
+	}()
+	return accepted
+}
+
 // NewPeer takes over a link, which it closes when the test ends.
 func NewPeer(tb testing.TB, l link.Link, reads bool) *Peer {
 	p := &Peer{link: l, decoder: wire.Decoder{PacketSize: wire.MaxPacketSize}}

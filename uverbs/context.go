@@ -143,7 +143,7 @@ func (c *Context) listen() (err error) {
 	if err := c.kernel.AllocEventFile(); err != nil {
 		return err
 	}
-	if c.events, err = startEventPump(c.kernel.EventFD, c.removed); err != nil {
+	if c.events, err = startEventPump(c.kernel.EventFD, c.driver.Features().FatalEvent, c.removed); err != nil {
 		return err
 	}
 	if c.device.standIn == nil {

@@ -101,7 +101,7 @@ type eventPump struct {
 	subjects map[uint64]Event // by user handle; those are never reused
 }
 
-func startEventPump(fd int, removed func()) (*eventPump, error) {
+func startEventPump(fd int, hasFatalEvent bool, removed func()) (*eventPump, error) {
 	file, err := park.New(fd, "uverbs-events")
 	if err != nil {
 		return nil, err
@@ -111,8 +111,13 @@ func startEventPump(fd int, removed func()) (*eventPump, error) {
 	p.finish = finish
 	go func() {
 		err := p.run(present)
+		gone := !errors.Is(err, net.ErrClosed) // finish, a fatal event, or EIO from a driver that disassociates
+		if gone && hasFatalEvent && !errors.Is(err, errDeviceFatal) {
+			// The kernel may take the device node away before it sends the event.
+			p.push(Event{Type: EventDeviceFatal})
+		}
 		close(p.done)
-		if !errors.Is(err, net.ErrClosed) { // finish, a fatal event, or EIO from a driver that disassociates
+		if gone {
 			removed()
 		}
 	}()
@@ -144,18 +149,23 @@ func (p *eventPump) run(present context.Context) error {
 		if event.Type == EventCQError {
 			event.CQ.fail(errors.New("the device reported a CQ error, and completions may be lost"))
 		}
-		if len(p.queue) == maxQueuedEvents {
-			select {
-			case <-p.queue:
-			default:
-			}
-		}
-		p.queue <- event // can't block: this is the only sender
+		p.push(event)
 		// A card that has failed completes nothing more, not even with a flush.
 		if event.Type == EventDeviceFatal {
 			return errDeviceFatal
 		}
 	}
+}
+
+// push queues an event, in place of the oldest if need be.
+func (p *eventPump) push(event Event) {
+	if len(p.queue) == maxQueuedEvents {
+		select {
+		case <-p.queue:
+		default:
+		}
+	}
+	p.queue <- event // can't block: this is the only sender
 }
 
 // decode returns false for an event of an object that has been closed.

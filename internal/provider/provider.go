@@ -46,6 +46,7 @@ type Features struct {
 	XRC           bool
 	Drain         bool // it has the SQD state
 	ExactStatuses bool // failures have the statuses that the specification gives them
+	FatalEvent    bool // the kernel has an event for its removal or failure
 	// RawEventReads has completion events read as park.File.UseRawReads says.
 	RawEventReads bool
 }

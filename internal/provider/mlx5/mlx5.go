@@ -59,7 +59,7 @@ func (d *driver) AllocPD() (uint32, error) {
 
 func (d *driver) Features() provider.Features {
 	// Only a user index tells which XRC SRQ a CQE is for.
-	return provider.Features{Windows: true, WindowBounds: true, XRC: d.hasUserIndexes(), ExactStatuses: true}
+	return provider.Features{Windows: true, WindowBounds: true, XRC: d.hasUserIndexes(), ExactStatuses: true, FatalEvent: true}
 }
 
 func (d *driver) Tuning() provider.Tuning {

@@ -121,13 +121,14 @@ func (c *Conn) endLocked(cause error) {
 func (c *Conn) RemoteAddr() net.Addr { return c.group.tcp.RemoteAddr() }
 
 // Close ends the Conn and frees all that it holds. A Send or Receive that is
-// under way fails, once its own Read or Write has returned.
+// under way fails, once its own Read or Write has returned. Close waits up to
+// a second for the peer to hear of the end.
 func (c *Conn) Close() error {
 	c.mu.Lock()
 	c.endLocked(net.ErrClosed)
 	c.err = net.ErrClosed
 	c.mu.Unlock()
-	err := c.group.close()
+	err := c.group.device.Close()
 	c.background.Wait()
-	return failure("close", err)
+	return failure("close", errors.Join(err, c.group.hangUp()))
 }

@@ -3,8 +3,10 @@ package multiqp
 import (
 	"context"
 	"errors"
+	"io"
 	"math/rand/v2"
 	"net"
+	"time"
 
 	"github.com/goverbs/goverbs/internal/fabric/budget"
 	"github.com/goverbs/goverbs/internal/fabric/sideband"
@@ -108,6 +110,15 @@ func (g *group) write(message ...byte) error {
 }
 
 func (g *group) close() error { return errors.Join(ignoreClosed(g.tcp.Close()), g.device.Close()) }
+
+// hangUp closes the TCP connection once the peer has closed its half. With
+// unread bytes, closing would reset it and drop what is still unsent.
+func (g *group) hangUp() error {
+	const linger = time.Second
+	_ = g.tcp.SetReadDeadline(time.Now().Add(linger)) // fails only as the read does
+	_, _ = io.Copy(io.Discard, g.tcp)                 // the peer may have gone
+	return ignoreClosed(g.tcp.Close())
+}
 
 func ignoreClosed(err error) error {
 	if errors.Is(err, net.ErrClosed) {

@@ -222,8 +222,29 @@ func changeMTU(t testing.TB, mtu int, with func(func(netlink.Link) error) error)
 func (d Device) SetWireMTU(t testing.TB, mtu int) {
 	t.Helper()
 	needWire(t)
+	if !d.IsEmulatedCard() {
+		d.hideDrops(t)
+	}
 	changeMTU(t, mtu, func(f func(netlink.Link) error) error { return onWirePort(wirePort(d.slot()), f) })
 	var was uint16
 	must(t, d.setSwitches(func(s *connectx.Switches) { was, s.CableMTU = s.CableMTU, uint16(mtu) }))
 	undo(t, func() error { return d.setSwitches(func(s *connectx.Switches) { s.CableMTU = was }) })
+}
+
+// hideDrops puts a queue before d's veth, which would otherwise tell the sender
+// of a packet that is too large for the wire. On Linux 6.1, rxe then sends it
+// again at once, in a loop that can hang the kernel.
+func (d Device) hideDrops(t testing.TB) {
+	t.Helper()
+	change := func(f func(netlink.Qdisc) error) error {
+		return withLink(d.Netdev, func(link netlink.Link) error {
+			return f(&netlink.GenericQdisc{QdiscAttrs: rootQdisc(link), QdiscType: "pfifo"})
+		})
+	}
+	err := change(netlink.QdiscAdd)
+	if errors.Is(err, fs.ErrExist) {
+		return
+	}
+	must(t, err)
+	undo(t, func() error { return change(netlink.QdiscDel) })
 }

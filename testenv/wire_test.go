@@ -13,6 +13,8 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/goverbs/goverbs/internal/testkit/check"
 )
 
@@ -173,4 +175,13 @@ func TestSenselessFaultsAreRefused(t *testing.T) {
 			t.Errorf("%+v passes", f)
 		}
 	}
+}
+
+func TestWireMTUTellsTheSenderNothing(t *testing.T) {
+	a, _ := Devices()
+	a.SetWireMTU(t, 1500)
+	fd := check.Must(unix.Socket(unix.AF_PACKET, unix.SOCK_RAW|unix.SOCK_CLOEXEC, 0))
+	defer unix.Close(fd)
+	from := &unix.SockaddrLinklayer{Ifindex: check.Must(net.InterfaceByName(a.Netdev)).Index}
+	check.OK(t, unix.Sendto(fd, make([]byte, 3000), 0, from))
 }

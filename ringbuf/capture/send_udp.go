@@ -21,10 +21,13 @@ const (
 	endMarkPause   = 20 * time.Millisecond
 
 	probeWait = 300 * time.Millisecond
+
+	// neighbourWait is how long Linux asks for a MAC address by default.
+	neighbourWait = 3 * time.Second
 )
 
 func (s *sender) overSocket(ctx context.Context, address string) (err error) {
-	conn, err := firstThatWorks(ctx, address, func(to netip.AddrPort, last bool) (net.Conn, error) {
+	conn, err := firstThatWorks(ctx, address, func(to netip.AddrPort, last bool) (*net.UDPConn, error) {
 		conn, err := s.dialUDP(ctx, to)
 		if err != nil || last {
 			return conn, err
@@ -38,7 +41,7 @@ func (s *sender) overSocket(ctx context.Context, address string) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, conn.Close()) }()
-	mark, err := s.sendPackets(ctx, &socketOutlet{conn, make([]byte, s.cfg.PacketSize)})
+	mark, err := s.sendPackets(ctx, &socketOutlet{conn: conn, packet: make([]byte, s.cfg.PacketSize)})
 	for i := 0; i < endMarkRepeats && err == nil; i++ {
 		sleep(ctx, endMarkPause, nil)
 		// The receiver may well have left after the first.
@@ -52,7 +55,7 @@ func (s *sender) overSocket(ctx context.Context, address string) (err error) {
 	return err
 }
 
-func (s *sender) dialUDP(ctx context.Context, to netip.AddrPort) (net.Conn, error) {
+func (s *sender) dialUDP(ctx context.Context, to netip.AddrPort) (*net.UDPConn, error) {
 	level, option := unix.IPPROTO_IP, unix.IP_TOS
 	if to.Addr().Is6() {
 		level, option = unix.IPPROTO_IPV6, unix.IPV6_TCLASS
@@ -73,7 +76,11 @@ func (s *sender) dialUDP(ctx context.Context, to netip.AddrPort) (net.Conn, erro
 	if err != nil {
 		return nil, err
 	}
-	return dialer.DialContext(ctx, "udp", address)
+	conn, err := dialer.DialContext(ctx, "udp", address)
+	if err != nil {
+		return nil, err
+	}
+	return conn.(*net.UDPConn), nil
 }
 
 // probeUDP fails if the address is known to have no receiver. It sends an end
@@ -92,14 +99,44 @@ func probeUDP(conn net.Conn) error {
 }
 
 type socketOutlet struct {
-	conn   net.Conn
+	conn   *net.UDPConn
 	packet []byte
+	sent   int64
 }
 
-func (o *socketOutlet) buffer(ctx context.Context) ([]byte, error) { return o.packet, ctx.Err() }
-func (o *socketOutlet) flush() error                               { return nil }
+func (o *socketOutlet) buffer(ctx context.Context) ([]byte, error) {
+	if o.sent == 1 {
+		if err := o.awaitNeighbour(ctx); err != nil {
+			return nil, err
+		}
+	}
+	return o.packet, ctx.Err()
+}
+
+// awaitNeighbour waits until the first packet has left this host. Until Linux
+// has the next hop's MAC address, it keeps only the latest few packets, and
+// drops the others without an error.
+func (o *socketOutlet) awaitNeighbour(ctx context.Context) error {
+	raw, err := o.conn.SyscallConn()
+	if err != nil {
+		return err
+	}
+	return withDescriptor(raw, func(fd int) error {
+		for start := time.Now(); ctx.Err() == nil && time.Since(start) < neighbourWait; {
+			queued, err := unix.IoctlGetInt(fd, unix.SIOCOUTQ)
+			if queued == 0 || err != nil {
+				return os.NewSyscallError("ioctl SIOCOUTQ", err)
+			}
+			sleep(ctx, time.Millisecond, nil)
+		}
+		return nil
+	})
+}
 
 func (o *socketOutlet) send(length int) error {
+	o.sent++
 	_, err := o.conn.Write(o.packet[:length])
 	return err
 }
+
+func (o *socketOutlet) flush() error { return nil }

@@ -6,6 +6,7 @@ import (
 	"net"
 	"net/netip"
 	"slices"
+	"sync/atomic"
 	"testing"
 	"testing/iotest"
 	"time"
@@ -54,14 +55,14 @@ func sendFrom(t *testing.T, ns *testenv.Namespace, to netip.AddrPort, data []byt
 
 func TestUDPUnderLoss(t *testing.T) {
 	skipBulkIfShort(t)
-	const strip, stored = 64, 8192
+	const strip, stored = 64, 4096 // within the MTU: stray fragments would fill the kernel's pool for them
 	ns := testenv.NewNamespace(t)
 	_, b := testenv.Devices()
 	loss := testenv.Impair(t, testenv.Faults{LossPercent: 2}, b)
 	sequence := Sequence{Offset: 8, Width: 6, Step: 512, First: new(uint64(1 << 40))}
 	s := newStation(t, onDeviceB(), ringbuf.Config{BlockSize: 50 * stored, Blocks: 8},
 		Config{Mode: ModeUDP, PacketSize: strip + stored, Strip: strip, Sequence: sequence, Single: true})
-	data := ringtest.Data(1, 500*stored)
+	data := ringtest.Data(1, 1000*stored)
 	sent := sendFrom(t, ns, s.Addr(), data, SendConfig{PacketSize: strip + stored, HeaderSize: strip, Sequence: sequence, Rate: 20e6})
 	_, got := s.read()
 	check.OK(t, sent())
@@ -69,6 +70,20 @@ func TestUDPUnderLoss(t *testing.T) {
 	if loss.Dropped() == 0 {
 		t.Error("the wire lost nothing")
 	}
+}
+
+func TestLostARPRequestCostsNoPackets(t *testing.T) {
+	ns := testenv.NewNamespace(t)
+	_, b := testenv.Devices()
+	s := newStation(t, onDeviceB(), ringbuf.Config{BlockSize: 64 * DefaultPacketSize, Blocks: 8}, Config{Mode: ModeUDP, ArrivalOrder: true, Single: true})
+	data := ringtest.Data(1, 300*DefaultPacketSize) // more than Linux queues for an unknown neighbour
+	loss := testenv.Impair(t, testenv.Faults{LossPercent: 100}, b)
+	var begun atomic.Bool
+	sent := sendFrom(t, ns, s.Addr(), data, SendConfig{Progress: func(int64) { begun.Store(true) }})
+	check.Eventually(t, "the first packet's ARP request to be lost", func() bool { return begun.Load() && loss.Dropped() > 0 })
+	loss.Clear()
+	s.wantData(data)
+	check.OK(t, sent())
 }
 
 func TestMulticast(t *testing.T) {

@@ -56,7 +56,7 @@ func setUpGuest(kind string) error {
 	env.Guest = true
 	// This is the default from Linux 5.16 on. Older kernels start with 64 KiB.
 	memlock := unix.Rlimit{Cur: 8 << 20, Max: 8 << 20}
-	err := errors.Join(unix.Setrlimit(unix.RLIMIT_MEMLOCK, &memlock), linkUp("lo"))
+	err := errors.Join(keepTimestampsOn(), unix.Setrlimit(unix.RLIMIT_MEMLOCK, &memlock), linkUp("lo"))
 	if err != nil {
 		return err
 	}
@@ -73,6 +73,18 @@ func setUpGuest(kind string) error {
 		return err
 	}
 	return publish()
+}
+
+// keepTimestampsOn opens a socket that asks for timestamps, and never closes it.
+// Linux rewrites its receive path for the first such socket and after the last.
+// If packets flow meanwhile, QEMU 7.2 may keep the half-written code, and the
+// guest dies with "Oops: int3".
+func keepTimestampsOn() error {
+	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return os.NewSyscallError("socket", err)
+	}
+	return os.NewSyscallError("setsockopt SO_TIMESTAMPNS", unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_TIMESTAMPNS, 1))
 }
 
 // setUpCabled puts a device on the network card of one of two joined guests.

@@ -3,6 +3,7 @@
 package testenv
 
 import (
+	"encoding/binary"
 	"errors"
 	"math"
 	"net"
@@ -61,6 +62,30 @@ func passes(t *testing.T, from, to *net.UDPConn, size int, wait time.Duration) b
 }
 
 const briefly = 100 * time.Millisecond
+
+// If they were off, the packet would get its stamp only as it is read.
+func TestTimestampsStayOn(t *testing.T) {
+	if !env.Guest {
+		t.Skip("the host's kernel is left as it is")
+	}
+	a, _ := Devices()
+	far, near := socketPair(t, a)
+	check.Must(far.Write([]byte{1}))
+	var fd int
+	check.OK(t, check.Must(near.SyscallConn()).Control(func(s uintptr) { fd = int(s) }))
+	Eventually(t, "the packet to arrive", func() bool { return check.Must(unix.IoctlGetInt(fd, unix.SIOCINQ)) > 0 })
+
+	asked := time.Now()
+	check.OK(t, unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_TIMESTAMPNS, 1))
+	control := make([]byte, 64)
+	_, n, _, _, err := near.ReadMsgUDP(make([]byte, 1), control)
+	check.OK(t, err)
+	var stamp unix.Timespec
+	check.Must(binary.Decode(control[unix.CmsgLen(0):n], binary.NativeEndian, &stamp))
+	if stamped := time.Unix(stamp.Unix()); stamped.After(asked) {
+		t.Errorf("the packet was stamped %v after the socket asked", stamped.Sub(asked))
+	}
+}
 
 func TestRDMACrossesTheWire(t *testing.T) {
 	a, b := Devices()

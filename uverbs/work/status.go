@@ -36,7 +36,7 @@ var statusText = map[Status]struct{ name, cause string }{
 	LocalProtection:      {"local protection error", "a local slice lies outside its region, or the region is closed, belongs to another PD or lacks local write access"},
 	Flushed:              {"flushed", "the queue pair is in the error state, after an earlier failure or a disconnect; if nothing failed before, check this request's local keys"},
 	WindowBind:           {"memory window bind error", "the region lacks bind access or doesn't cover the range, or a type 2 window is still bound"},
-	BadResponse:          {"bad response", "the peer answered with an unexpected opcode, as when it goes away in the midst of a Read; otherwise check that both ends use the same PSNs and path MTU"},
+	BadResponse:          {"bad response", "the peer answered with an unexpected opcode, as when it goes away in the midst of a Read or, on Soft-RoCE, its interface's queue overflows; otherwise check that both ends use the same PSNs and path MTU"},
 	LocalAccess:          {"local access error", "the peer's write with immediate named memory here that it may not write"},
 	RemoteInvalidRequest: {"remote invalid request", "the peer's queue pair doesn't allow this operation, its receive is too short, or more reads are in flight than it accepts"},
 	RemoteAccess:         {"remote access error", "the remote key is wrong or revoked, the range lies outside the peer's region, or the region lacks the access"},

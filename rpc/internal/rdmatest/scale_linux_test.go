@@ -61,9 +61,22 @@ func each(clients []*rpc.Client, atOnce int, do func(*rpc.Client) error) error {
 	return all.Wait()
 }
 
+// deepenBacklog gives a guest's veths room for all the packets in flight. On
+// Linux 6.1, Soft-RoCE fails a Read if a veth refuses one of its responses.
+func deepenBacklog(t *testing.T) {
+	if os.Getenv("GOVERBS_DEVICE") != "" {
+		return // the host's settings are not ours to change
+	}
+	const path = "/proc/sys/net/core/netdev_max_backlog"
+	was := check.Must(os.ReadFile(path))
+	check.OK(t, os.WriteFile(path, []byte("20000"), 0))
+	t.Cleanup(func() { check.OK(t, os.WriteFile(path, was, 0)) })
+}
+
 // manyConnections gives a server n connections, under a memlock limit unless that is 0.
 func manyConnections(t *testing.T, n int, memlock int64) {
 	testenv.CheckLeaks(t)
+	deepenBacklog(t)
 	_, b := testenv.Devices()
 	command := job{URL: urlAt(b.IPv4)}.command(t, serverRole)
 	command.NonRoot, command.Memlock = memlock > 0, memlock

@@ -86,6 +86,22 @@ func TestLostARPRequestCostsNoPackets(t *testing.T) {
 	check.OK(t, sent())
 }
 
+// awaitGroup sends packets of a wrong length until one arrives. A card's driver
+// opens its filter to a group only some time after the join.
+func (s *station) awaitGroup(from *testenv.Namespace) {
+	s.t.Helper()
+	var conn *net.UDPConn
+	check.OK(s.t, from.Do(func() (err error) {
+		conn, err = net.DialUDP("udp", &net.UDPAddr{IP: from.IPv4.AsSlice()}, net.UDPAddrFromAddrPort(s.Addr()))
+		return err
+	}))
+	defer conn.Close()
+	check.Eventually(s.t, "the group's packets to arrive", func() bool {
+		check.Must(conn.Write([]byte{0}))
+		return s.Stats().WrongLength > 0
+	})
+}
+
 func TestMulticast(t *testing.T) {
 	ns := testenv.NewNamespace(t)
 	_, b := testenv.Devices()
@@ -93,6 +109,7 @@ func TestMulticast(t *testing.T) {
 	cfg.Device.Source = b.IPv4
 	s := newStation(t, "239.255.7.1:7148", small, cfg)
 	other := newStation(t, "239.255.7.2:7148", small, cfg)
+	s.awaitGroup(ns)
 	data := ringtest.Data(1, 3*small.BlockSize)
 	check.OK(t, sendFrom(t, ns, s.Addr(), data, SendConfig{})())
 	s.wantData(data)

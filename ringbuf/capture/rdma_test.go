@@ -9,6 +9,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -204,18 +205,22 @@ func TestDeadSenderEndsTheTransfer(t *testing.T) {
 	}
 }
 
+// pinnedThreads lists this process's threads that may run only on CPU 0.
+func pinnedThreads() []string {
+	threads, _ := filepath.Glob("/proc/self/task/*/status")
+	return slices.DeleteFunc(threads, func(name string) bool {
+		status, _ := os.ReadFile(name)
+		return !bytes.Contains(status, []byte("Cpus_allowed_list:\t0\n"))
+	})
+}
+
 func TestIdleReceiverLeavesNothingInTheRing(t *testing.T) {
 	eachMode(t, []Mode{ModeWrite, ModeUDP}, func(t *testing.T, mode Mode) {
 		testenv.CheckLeaks(t)
+		earlier := pinnedThreads() // the last receiver's may still be there
 		s := newStation(t, onDeviceB(), small, Config{Mode: mode, ArrivalOrder: true, CPU: new(0)})
-		check.Eventually(t, "a thread is pinned", func() bool {
-			threads, _ := filepath.Glob("/proc/self/task/*/status")
-			for _, name := range threads {
-				if status, _ := os.ReadFile(name); bytes.Contains(status, []byte("Cpus_allowed_list:\t0\n")) {
-					return true
-				}
-			}
-			return false
+		check.Eventually(t, "a new thread is pinned", func() bool {
+			return slices.ContainsFunc(pinnedThreads(), func(name string) bool { return !slices.Contains(earlier, name) })
 		})
 		check.OK(t, s.Close())
 		s.wait()
